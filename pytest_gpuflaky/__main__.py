@@ -1,0 +1,3 @@
+from pytest_gpuflaky.cli import main
+
+main(prog_name="gpuflaky")

@@ -1,0 +1,67 @@
+"""The `gpuflaky` command. Each subcommand is imported only when it is used."""
+
+import importlib
+
+import click
+
+from pytest_gpuflaky.problems import InputError
+
+# Heading -> command -> the module in this package that defines it, as `<command>_command`.
+SECTIONS = {
+    "Get started": {"demo": "demo", "doctor": "doctor"},
+    "Understand a failure": {
+        "explain": "explain",
+        "diagnose": "diagnose",
+        "diff": "diff",
+        "report": "report",
+    },
+    "Keep the quarantine": {
+        "add": "registry",
+        "remove": "registry",
+        "list": "registry",
+        "import": "importing",
+        "release": "release",
+        "sync": "sync",
+    },
+    "Gate a pull request": {"check": "check", "lint": "lint"},
+}
+MODULES = {name: module for commands in SECTIONS.values() for name, module in commands.items()}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return _load(cmd_name) if cmd_name in MODULES else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for heading, names in SECTIONS.items():
+            with formatter.section(heading):
+                formatter.write_dl([(name.ljust(8), _load(name).get_short_help_str(68)) for name in names])
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except InputError as error:
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(2)
+
+
+def _load(name: str) -> click.Command:
+    module = importlib.import_module(f"{__name__}.{MODULES[name]}")
+    command: click.Command = getattr(module, f"{name}_command")
+    return command
+
+
+@click.group(
+    cls=Commands,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="Exit status: 0 fine, 1 findings, 2 bad usage or input.",
+)
+@click.version_option(package_name="pytest-gpuflaky", prog_name="gpuflaky")
+def main() -> None:
+    """Understand, quarantine and report on GPU test failures.
+
+    To contain and retry them, run pytest with `-p pytest_gpuflaky`.
+    """

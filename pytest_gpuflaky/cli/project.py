@@ -1,0 +1,43 @@
+"""Find a project's settings the way the plugin does, without running pytest."""
+
+import os
+import shlex
+from pathlib import Path
+
+import click
+import pytest
+
+from pytest_gpuflaky.options import OPTIONS
+from pytest_gpuflaky.plugin.internals import find_configuration
+from pytest_gpuflaky.problems import InputError
+from pytest_gpuflaky.settings import Settings, resolve_settings
+
+registry_option = click.option(
+    "--registry", metavar="PATH", help="The quarantine registry. Default: as for the plugin."
+)
+history_option = click.option(
+    "--history", metavar="PATH", help="The folder of run records. Default: as for the plugin."
+)
+
+
+def project_settings(registry: str | None = None, history: str | None = None) -> Settings:
+    try:
+        root, ini = find_configuration(Path.cwd())
+        addopts = ini.get("addopts", "")
+        arguments = addopts if isinstance(addopts, list) else shlex.split(str(addopts))
+        flags = _flags_in([*arguments, *shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))])
+    except (pytest.UsageError, pytest.fail.Exception, ValueError) as error:
+        raise InputError(f"The pytest configuration cannot be read: {error}") from None
+    given = {"gpuflaky_registry": registry, "gpuflaky_history": history}
+    flags.update({key: value for key, value in given.items() if value})
+    return resolve_settings(flags, os.environ, ini, root, Path.cwd())
+
+
+def _flags_in(arguments: list[str]) -> dict[str, str]:
+    keys = {option.flag: option.key for option in OPTIONS if option.metavar}
+    flags = {}
+    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        flag, equals, value = argument.partition("=")
+        if flag in keys:
+            flags[keys[flag]] = value if equals else following
+    return flags

@@ -1,0 +1,32 @@
+"""What the rest of the package knows about one GPU error."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Category = Literal["fault", "memory", "hardware", "setup", "collective", "library", "usage"]
+
+
+@dataclass(frozen=True)
+class GpuError:
+    """One recognised GPU error."""
+
+    code: int | None
+    """The modern CUDA number, or None for an error that has none."""
+    name: str
+    sticky: bool
+    """Whether the process that met it can no longer use its context."""
+    category: Category
+    message: str = ""
+    """The line that named it, shortened."""
+    signature: str = ""
+    """Equal for errors with one cause, whatever their addresses, pids, ranks and paths."""
+    permanent: bool = False
+    """Whether a new process would meet it again for certain, as with "no kernel image"."""
+
+    @property
+    def label(self) -> str:
+        return self.name if self.code is None else f"CUDA error {self.code}, {self.name}"
+
+    @property
+    def breaks_memory_safety(self) -> bool:
+        return self.code in (700, 710, 714, 715, 716, 717, 718)

@@ -1,0 +1,1 @@
+"""The record of one run, and the history of many."""

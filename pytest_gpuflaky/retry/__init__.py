@@ -1,0 +1,1 @@
+"""The retry policy: attempts in, the next step or a verdict out."""
