@@ -16,3 +16,20 @@ def find_configuration(folder: Path) -> tuple[Path, dict[str, object]]:
         extra["invocation_dir"] = folder
     root, _, ini, *_ = findpaths.determine_setup(inifile=None, args=[], rootdir_cmd_arg=None, **extra)
     return root, {key: value.value if PYTEST_9 else value for key, value in ini.items()}
+
+
+def junit_path(config: pytest.Config) -> Path | None:
+    """The file that `--junitxml` names, if this process writes it."""
+    from _pytest.junitxml import xml_key
+
+    writer = config.stash.get(xml_key, None)
+    return Path(writer.logfile) if writer else None
+
+
+def junit_identity(config: pytest.Config, nodeid: str) -> tuple[str, str]:
+    """The `classname` and `name` of a test's JUnit case."""
+    from _pytest.junitxml import bin_xml_escape, mangle_test_address
+
+    *classes, name = mangle_test_address(nodeid)
+    prefix = config.getoption("junitprefix", None)
+    return ".".join([prefix, *classes] if prefix else classes), bin_xml_escape(name)

@@ -1,0 +1,1 @@
+"""What people and CI systems read, made from run records alone."""

@@ -1,0 +1,171 @@
+"""What one test's attempts mean, in plain words. Every format says it the same way."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from pytest_gpuflaky.errors.model import GpuError
+from pytest_gpuflaky.records.model import TestRecord
+from pytest_gpuflaky.retry.attempt import Attempt, SourceLine
+
+Kind = Literal["broken", "race", "inconclusive", "crashed", "hardware", "flaky", "polluter", "noted"]
+"""A verdict; or `crashed`, a process lost with no GPU error; or `noted`, an error that decided nothing."""
+KINDS: tuple[Kind, ...] = (
+    "broken",
+    "race",
+    "inconclusive",
+    "crashed",
+    "hardware",
+    "flaky",
+    "polluter",
+    "noted",
+)
+"""Most urgent first."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    test: TestRecord
+    kind: Kind
+    witness: Attempt
+    """The attempt that says most about the cause: a blocking one, if one met the error."""
+
+    @property
+    def error(self) -> GpuError | None:
+        return self.witness.error
+
+    @property
+    def blamed(self) -> SourceLine | None:
+        return self.witness.blamed
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether `blamed` is the guilty launch, not just where an asynchronous error surfaced."""
+        return self.witness.launch_blocking and self.error is not None
+
+    @property
+    def is_likely_bug(self) -> bool:
+        return self.kind == "flaky" and self.error is not None and self.error.breaks_memory_safety
+
+    @property
+    def health(self) -> list[str]:
+        return list(dict.fromkeys(note for attempt in self.test.attempts for note in attempt.health))
+
+    @property
+    def explanation(self) -> str:
+        cause = self.test.cause.strip()
+        sentences = (self._meaning(), count_attempts(self.test.attempts), cause[:1].upper() + cause[1:])
+        return " ".join(text if text.endswith(".") else text + "." for text in sentences if text)
+
+    def _meaning(self) -> str:
+        if self.is_likely_bug:
+            return "It passed on retry, but this is a memory-safety fault, so it is likely a real bug"
+        if self.kind == "crashed":
+            ending = "timed out" if self.witness.ending == "timed_out" else "died"
+            return f"Its process {ending} with no GPU error, so it was not retried"
+        if self.kind == "noted":
+            return f"It met a GPU error, and is reported as {self.test.outcome}"
+        return _MEANINGS[self.kind]
+
+    def next_step(self, registry: str | None = None) -> str:
+        """`registry` is the path to pass to `gpuflaky add`, where that would not find it."""
+        diagnose = shlex.join(["gpuflaky", "diagnose", self.test.nodeid])
+        if self.kind == "flaky":
+            return f"Follow it up in {self.test.issue}" if self.test.issue else self._add_command(registry)
+        if self.kind == "broken":
+            place = "at the blamed line" if self.blamed else "that the command above reproduces"
+            return f"Fix the fault {place}. To dig deeper: {diagnose}"
+        if self.kind == "race":
+            return f"Look for a missing stream or event synchronisation. To measure it: {diagnose}"
+        if self.kind == "inconclusive" and self.error and not self.error.sticky:
+            from pytest_gpuflaky.errors.advice import advice_for
+
+            return advice_for(self.error)
+        return _STEPS.get(self.kind, diagnose)
+
+    def _add_command(self, registry: str | None) -> str:
+        words = ["gpuflaky", "add", self.test.nodeid]
+        if registry:
+            words += ["--registry", registry]
+        if self.error and self.error.code is not None:
+            words += ["--error", str(self.error.code)]
+        reason = f"flaky: {self.error.name}" if self.error else "flaky on the GPU"
+        return shlex.join([*words, "--reason", reason, "--issue", "ISSUE"])
+
+
+_MEANINGS = {
+    "broken": "A real bug: it failed every retry in a fresh process",
+    "race": "It passes only with blocking launches, so a stream synchronisation is probably missing",
+    "inconclusive": "Nothing shows whether this is a flake or a bug, so it stays failed",
+    "hardware": "The card is at fault, not the test",
+    "flaky": "It passed on retry in a fresh process",
+    "polluter": "It passes, but ruins the CUDA context for the tests after it",
+}
+_STEPS = {
+    "hardware": "Do not quarantine it. Check the machine: gpuflaky doctor",
+    "polluter": "If it faults on purpose, mark it @pytest.mark.gpu_isolated; if not, stop catching the error",
+    "crashed": "Read its last output in the failure report, and run it alone",
+    "noted": "",
+}
+
+
+def finding_for(test: TestRecord) -> Finding | None:
+    """None for a test that is recorded only because it is quarantined."""
+    with_error = [attempt for attempt in test.attempts if attempt.error]
+    lost = [attempt for attempt in test.attempts if attempt.ending in ("crashed", "timed_out")]
+    failed = [attempt for attempt in test.attempts if attempt.outcome == "failed"]
+    suspects = with_error or lost or (test.verdict and (failed or list(test.attempts)))
+    if not suspects:
+        return Finding(test, test.verdict, Attempt("failed", False)) if test.verdict else None
+    witness = next((attempt for attempt in reversed(with_error) if attempt.launch_blocking), suspects[0])
+    if test.verdict == "hardware":
+        blaming = (a for a in with_error if a.blames_card or (a.error and a.error.category == "hardware"))
+        witness = next(blaming, witness)
+    crashed = not with_error and test.outcome == "failed"
+    return Finding(test, test.verdict or ("crashed" if crashed else "noted"), witness)
+
+
+def findings_in(tests: Iterable[TestRecord]) -> list[Finding]:
+    """Most urgent first, and otherwise in the order of the run."""
+    findings = filter(None, map(finding_for, tests))
+    return sorted(findings, key=lambda found: (KINDS.index(found.kind), not found.is_likely_bug))
+
+
+def tally(findings: Iterable[Finding]) -> str:
+    return ", ".join(f"{count} {kind}" for kind, count in Counter(found.kind for found in findings).items())
+
+
+def count_attempts(attempts: tuple[Attempt, ...]) -> str:
+    if len(attempts) < 2:
+        return ""
+    counts = []
+    for blocking, words in ((False, "without blocking launches"), (True, "with blocking launches")):
+        group = [attempt for attempt in attempts if attempt.launch_blocking == blocking]
+        if group:
+            counts.append(f"{sum(map(went_wrong, group))} of {len(group)} {words}")
+    verb = "failed" if any(attempt.outcome == "failed" for attempt in attempts) else "ruined the context"
+    return f"Attempts that {verb}: {', '.join(counts)}"
+
+
+def went_wrong(attempt: Attempt) -> bool:
+    return attempt.outcome == "failed" or attempt.error is not None
+
+
+def retry_seconds(test: TestRecord) -> float:
+    return sum(attempt.duration_seconds for attempt in test.attempts if attempt.rung != "first")
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def place(line: SourceLine) -> str:
+    return f"{line.path}:{line.line}" + (f": {line.text.strip()}" if line.text.strip() else "")

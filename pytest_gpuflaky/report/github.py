@@ -1,0 +1,139 @@
+"""One run as a GitHub Actions job summary and annotations, within GitHub's limits."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from pytest_gpuflaky.records.model import RunRecord
+from pytest_gpuflaky.report.document import (
+    Block,
+    Bullets,
+    Code,
+    Heading,
+    Listing,
+    Paragraph,
+    Span,
+    Table,
+    as_markdown,
+    issue_link,
+)
+from pytest_gpuflaky.report.escaping import annotation, shorten
+from pytest_gpuflaky.report.findings import Finding, counted, place, tally
+from pytest_gpuflaky.report.terminal import run_totals
+
+SUMMARY_BYTES = 1024 * 1024
+"""GitHub drops a step's whole summary if it is larger."""
+ANNOTATIONS_A_LEVEL = 10
+TABLE_ROWS = 100
+CELL_CHARACTERS = 300
+TRACEBACK_CHARACTERS = 6000
+
+
+def append_summary(path: Path, record: RunRecord, findings: list[Finding]) -> None:
+    with path.open("ab") as file:
+        # Other commands in the step write here too, before us and after us, so take half of what is left.
+        file.write(job_summary(record, findings, (SUMMARY_BYTES - file.tell()) // 2).encode())
+
+
+def job_summary(record: RunRecord, findings: list[Finding], room_bytes: int) -> str:
+    ending = as_markdown([Paragraph(["The rest did not fit. See", Code("gpuflaky report")])])
+    text, room_bytes = "\n", room_bytes - len(ending) - 1
+    if room_bytes < 0:
+        return ""
+    for blocks in _summary_parts(record, findings):
+        part = as_markdown(blocks)
+        room_bytes -= len(part.encode())
+        if room_bytes < 0:
+            return text + ending
+        text += part
+    return text
+
+
+def _summary_parts(record: RunRecord, findings: list[Finding]) -> Iterator[list[Block]]:
+    rank = "" if record.rank is None else f" (rank {record.rank})"
+    yield [Heading([f"GPU tests{rank}: {tally(findings) or 'no errors'}"])]
+    for notice in record.notices:
+        yield [Paragraph([f"{notice.level.capitalize()}:", notice.text])]
+    if findings:
+        yield _table(["Verdict", "Test", "Outcome", "Error"], [_finding_row(found) for found in findings])
+    yield [Paragraph([total]) for total in run_totals(record)]
+    held: list[list[Span]] = [
+        [_cell(test.nodeid), test.outcome, shorten(note.reason, CELL_CHARACTERS), issue_link(note.issue)]
+        for test in record.tests
+        if (note := test.quarantine)
+    ]
+    if held:
+        yield [Heading(["In quarantine"], 3), *_table(["Test", "Outcome", "Reason", "Issue"], held)]
+    for finding in findings[:TABLE_ROWS]:
+        yield list(_details(finding))
+
+
+def _table(columns: list[str], rows: list[list[Span]]) -> list[Block]:
+    more = [Paragraph([f"And {len(rows) - TABLE_ROWS:,} more."])] if len(rows) > TABLE_ROWS else []
+    return [Table(columns, rows[:TABLE_ROWS]), *more]
+
+
+def _finding_row(finding: Finding) -> list[Span]:
+    label = finding.error.label if finding.error else ""
+    return [finding.kind, _cell(finding.test.nodeid), finding.test.outcome, _cell(label)]
+
+
+def _cell(text: str) -> Code:
+    return Code(shorten(text, CELL_CHARACTERS))
+
+
+def _details(finding: Finding) -> Iterator[Block]:
+    yield Heading([f"{finding.kind}:", _cell(finding.test.nodeid)], 3)
+    yield Paragraph([finding.explanation])
+    facts: list[list[Span]] = [["Card:", note] for note in finding.health]
+    if finding.blamed:
+        facts.append(["Blamed:" if finding.is_exact else "Surfaced:", Code(place(finding.blamed))])
+    if step := finding.next_step():
+        facts.append(["Next:", Code(step) if step.startswith("gpuflaky ") else step])
+    yield Bullets(facts)
+    if finding.test.reproduce:
+        yield Listing(finding.test.reproduce)
+    if finding.witness.traceback:
+        caption = "Traceback with blocking launches" if finding.is_exact else "Traceback"
+        yield Listing(shorten(finding.witness.traceback, TRACEBACK_CHARACTERS), caption)
+
+
+def annotations(record: RunRecord, findings: list[Finding], root: Path, workspace: Path) -> list[str]:
+    """Workflow commands. Findings with one cause at one line share one, so that ten go further."""
+    by_level: dict[str, list[str]] = defaultdict(list)
+    for notice in record.notices:
+        if notice.level == "error":
+            by_level["error"].append(annotation("error", notice.text, title="pytest-gpuflaky"))
+    groups: dict[object, list[Finding]] = defaultdict(list)
+    for found in findings:
+        if found.kind != "noted":
+            where = found.blamed or found.test.location or found.test.nodeid
+            groups[found.kind, found.test.outcome, found.error and found.error.label, where].append(found)
+    for first, *others in groups.values():
+        level = "error" if first.test.outcome == "failed" else "warning"
+        by_level[level].append(_annotate(level, first, len(others), root, workspace))
+    commands = [command for level in by_level.values() for command in level[:ANNOTATIONS_A_LEVEL]]
+    if left_out := sum(map(len, by_level.values())) - len(commands):
+        message = f"GitHub has no room for {counted(left_out, 'more GPU annotation')}. See the job summary."
+        commands.append(annotation("notice", message, title="pytest-gpuflaky"))
+    return commands
+
+
+def _annotate(level: str, finding: Finding, others: int, root: Path, workspace: Path) -> str:
+    test = finding.test
+    lines = [
+        test.nodeid + (f" and {counted(others, 'other test')}" if others else ""),
+        finding.explanation,
+        test.reproduce and f"Reproduce: {test.reproduce}",
+        f"Next: {finding.next_step()}",
+    ]
+    position: dict[str, object] = {}
+    for source in filter(None, (finding.blamed, test.location)):
+        # GitHub counts paths from the top of the repository, which may lie above pytest's rootdir.
+        path, top = Path(os.path.realpath(root / source.path)), os.path.realpath(workspace)
+        if path.is_relative_to(top):
+            position = {"file": path.relative_to(top).as_posix(), "line": source.line}
+            break
+    title = f"GPU {finding.kind}" + (f": {finding.error.label}" if finding.error else "")
+    return annotation(level, "\n".join(filter(None, lines)), **position, title=shorten(title, 200))

@@ -1,0 +1,87 @@
+"""The GPU section of pytest's summary."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pytest_gpuflaky.records.model import RunRecord
+from pytest_gpuflaky.report.escaping import plain_line
+from pytest_gpuflaky.report.findings import Finding, counted, duration, place, retry_seconds
+
+# One fault can fail a thousand tests. Past this many, a finding gets one line unless pytest is verbose.
+IN_FULL = 20
+NOTICE_COLOURS = {"info": None, "warning": "yellow", "error": "red"}
+
+
+class Line(NamedTuple):
+    text: str
+    colour: str | None = None
+
+
+def section_lines(
+    record: RunRecord, findings: list[Finding], registry: str | None = None, verbose: bool = False
+) -> list[Line]:
+    """Lines are never wrapped, so that each command can be pasted."""
+    shown = len(findings) if verbose else IN_FULL
+    lines = [line for finding in findings[:shown] for line in _in_full(finding, registry)]
+    lines += _in_brief(findings[shown:])
+    lines += map(Line, run_totals(record))
+    return [Line(plain_line(line.text), line.colour) for line in lines] + notice_lines(record)
+
+
+def notice_lines(record: RunRecord) -> list[Line]:
+    return [
+        Line(
+            plain_line(f"{notice.level}: {text}" if number == 0 else f"  {text}"),
+            NOTICE_COLOURS[notice.level],
+        )
+        for notice in record.notices
+        for number, text in enumerate(notice.text.split("\n"))
+    ]
+
+
+def run_totals(record: RunRecord) -> Iterator[str]:
+    retried = [test for test in record.tests if any(attempt.rung != "first" for attempt in test.attempts)]
+    if retried:
+        yield f"Retrying {counted(len(retried), 'test')} took {duration(sum(map(retry_seconds, retried)))}."
+    held = [test for test in record.tests if test.quarantine]
+    if held and record.quarantined == "skip":
+        skipped = sum(not test.attempts for test in held)
+        yield f"The quarantine kept {counted(skipped, 'test')} from running. List them with: gpuflaky list"
+    elif held and record.quarantined != "ignore":
+        attempts = [attempt for test in held for attempt in test.attempts]
+        passes = sum(attempt.outcome == "passed" and not attempt.error for attempt in attempts)
+        yield (
+            f"Quarantined tests passed {passes:,} of {counted(len(attempts), 'attempt')}. "
+            "See which are ready to come out with: gpuflaky release"
+        )
+
+
+def _headline(finding: Finding) -> Line:
+    colour = "red" if finding.test.outcome == "failed" else "yellow"
+    return Line(f"{finding.kind}: {finding.test.nodeid} ({finding.test.outcome})", colour)
+
+
+def _in_full(finding: Finding, registry: str | None) -> Iterator[Line]:
+    yield _headline(finding)
+    yield Line(f"  {finding.explanation}")
+    details = [
+        ("error", finding.error and finding.error.label),
+        ("blamed" if finding.is_exact else "surfaced", finding.blamed and place(finding.blamed)),
+        *(("card", note) for note in finding.health),
+        (
+            "worker",
+            finding.test.worker and " on ".join(filter(None, (finding.test.worker, finding.test.host))),
+        ),
+        ("reproduce", finding.test.reproduce),
+        ("next", finding.next_step(registry)),
+    ]
+    yield from (Line(f"  {label + ':':<11}{text}") for label, text in details if text)
+    yield Line("")
+
+
+def _in_brief(findings: list[Finding]) -> Iterator[Line]:
+    for finding in findings:
+        text, colour = _headline(finding)
+        yield Line(f"{text} {finding.error.label}" if finding.error else text, colour)
+    if findings:
+        yield Line(f"Run with -v, or run gpuflaky report, for the details of the last {len(findings):,}.")
