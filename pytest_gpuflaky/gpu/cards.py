@@ -1,0 +1,152 @@
+"""The machine's cards, and which of them CUDA would show to a process. Nothing here starts CUDA."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from pytest_gpuflaky.gpu.model import Card
+from pytest_gpuflaky.gpu.nvml import Nvml, NvmlUnavailable, consult
+
+
+class Inventory(NamedTuple):
+    cards: tuple[Card, ...] = ()
+    driver: str | None = None
+    cuda: str | None = None
+
+
+@dataclass(frozen=True)
+class Device:
+    """A physical card as NVML lists it."""
+
+    index: int
+    handle: Any
+    """None for a card that NVML counts but cannot reach."""
+    card: Card
+    lost: bool = False
+    instances: tuple[str, ...] = ()
+    """The UUIDs of its MIG instances."""
+
+    @property
+    def label(self) -> str:
+        details = ", ".join(filter(None, (self.card.name, self.card.uuid)))
+        return f"GPU {self.index} ({details})" if details else f"GPU {self.index}"
+
+    def answers_to(self, identifier: str) -> bool:
+        """For a UUID or its start. CUDA does not say whether its UUID is a card's or a MIG instance's."""
+        wanted = _digits(identifier)
+        return bool(wanted) and any(
+            _digits(uuid).startswith(wanted) for uuid in (self.card.uuid, *self.instances)
+        )
+
+
+def inventory(environ: Mapping[str, str], every_card: bool = False) -> Inventory:
+    """Empty where NVML does not answer."""
+
+    def take(nvml: Nvml) -> Inventory:
+        devices = list_devices(nvml)
+        chosen = devices if every_card else visible_devices(devices, environ)
+        return Inventory(tuple(device.card for device in chosen if device.card.uuid), *versions(nvml))
+
+    try:
+        return consult(take)
+    except NvmlUnavailable:
+        return Inventory()
+
+
+def visible_device_ids(environ: Mapping[str, str]) -> list[str]:
+    """One value for CUDA_VISIBLE_DEVICES for each GPU that a process with this environment can use."""
+    listed = _listed_ids(environ)
+    try:
+        devices = consult(list_devices)
+    except NvmlUnavailable:
+        return listed or []
+    if listed is not None:
+        ordered = _in_cuda_order(devices, environ)
+        return list(takewhile(lambda identifier: _resolve(identifier, ordered), listed))
+    instances = [uuid for device in devices for uuid in device.instances]
+    return instances or [str(number) for number in range(len(devices))]
+
+
+def versions(nvml: Nvml) -> tuple[str | None, str | None]:
+    """The driver's version, and the newest CUDA that it supports."""
+    cuda = nvml.ask("nvmlSystemGetCudaDriverVersion")
+    return nvml.ask("nvmlSystemGetDriverVersion"), f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None
+
+
+def list_devices(nvml: Nvml) -> list[Device]:
+    return [_describe(nvml, index) for index in range(nvml.ask("nvmlDeviceGetCount") or 0)]
+
+
+def visible_devices(devices: Sequence[Device], environ: Mapping[str, str]) -> list[Device]:
+    ordered = _in_cuda_order(devices, environ)
+    listed = _listed_ids(environ)
+    if listed is None:
+        return ordered
+    found: dict[int, Device] = {}
+    for identifier in listed:
+        device = _resolve(identifier, ordered)
+        if device is None:
+            break
+        found[device.index] = device
+    return list(found.values())
+
+
+def _describe(nvml: Nvml, index: int) -> Device:
+    handle = nvml.ask("nvmlDeviceGetHandleByIndex", index)
+    if handle is None:
+        return Device(index, None, Card("", ""), lost=nvml.says_lost("nvmlDeviceGetHandleByIndex", index))
+    capability = nvml.ask("nvmlDeviceGetCudaComputeCapability", handle)
+    memory = nvml.ask("nvmlDeviceGetMemoryInfo", handle)
+    card = Card(
+        uuid=nvml.ask("nvmlDeviceGetUUID", handle) or "",
+        name=nvml.ask("nvmlDeviceGetName", handle) or "",
+        compute_capability="{}.{}".format(*capability) if capability else None,
+        memory_bytes=memory.total if memory else None,
+    )
+    lost = memory is None and nvml.says_lost("nvmlDeviceGetMemoryInfo", handle)
+    return Device(index, handle, card, lost, _mig_instances(nvml, handle))
+
+
+def _mig_instances(nvml: Nvml, handle: Any) -> tuple[str, ...]:
+    mode = nvml.ask("nvmlDeviceGetMigMode", handle)
+    if not mode or not mode[0]:
+        return ()
+    slots = range(nvml.ask("nvmlDeviceGetMaxMigDeviceCount", handle) or 0)
+    instances = (nvml.ask("nvmlDeviceGetMigDeviceHandleByIndex", handle, slot) for slot in slots)
+    return tuple(
+        filter(None, (nvml.ask("nvmlDeviceGetUUID", each) for each in instances if each is not None))
+    )
+
+
+def _listed_ids(environ: Mapping[str, str]) -> list[str] | None:
+    """None if every card is visible. As in CUDA, the first invalid entry ends the list."""
+    if "CUDA_VISIBLE_DEVICES" not in environ:
+        return None
+    entries = (entry.strip() for entry in environ["CUDA_VISIBLE_DEVICES"].split(","))
+    return list(takewhile(re.compile(r"[0-9]{1,9}|(?:GPU|MIG)-\S+").fullmatch, entries))
+
+
+def _in_cuda_order(devices: Sequence[Device], environ: Mapping[str, str]) -> list[Device]:
+    """NVML counts in bus order. CUDA puts the fastest card first, which among unlike cards is a guess."""
+    if environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or not all(
+        d.card.compute_capability for d in devices
+    ):
+        return list(devices)
+    return sorted(devices, key=lambda device: -float(device.card.compute_capability or 0))
+
+
+def _resolve(identifier: str, ordered: Sequence[Device]) -> Device | None:
+    if identifier.isdecimal():
+        return ordered[int(identifier)] if int(identifier) < len(ordered) else None
+    matches = [device for device in ordered if device.answers_to(identifier)]
+    if not matches:
+        # A lost card no longer tells its UUID, so it is the one that nothing else accounts for.
+        matches = [device for device in ordered if device.lost and not device.card.uuid][:1]
+    return matches[0] if len(matches) == 1 else None
+
+
+def _digits(identifier: str) -> str:
+    """Older drivers name a MIG instance MIG-GPU-<the card's UUID>/<number>/<number>."""
+    return identifier.partition("/")[0].removeprefix("MIG-").removeprefix("GPU-").lower()

@@ -1,0 +1,136 @@
+"""Where a run happened: machine, commit, packages and GPU settings. Never secrets."""
+
+import os
+import platform
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from pytest_gpuflaky.gpu.cards import inventory
+from pytest_gpuflaky.gpu.checkout import ci_job_url, commit_and_branch
+from pytest_gpuflaky.gpu.model import Environment
+
+_PREFIXES = (
+    *(
+        "CUDA_",
+        "NVIDIA_",
+        "CUBLAS",
+        "CUDNN_",
+        "CUFFT_",
+        "CUSOLVER",
+        "CUSPARSE",
+        "CUTENSOR_",
+        "NVRTC_",
+        "NVTE_",
+    ),
+    *("NCCL_", "RCCL_", "HCCL_", "FLAGCX_", "NVSHMEM_", "GLOO_", "UCX_", "UCC_", "FI_"),
+    *("OMPI_MCA_", "MPI_", "MPICH_", "MPIR_CVAR_", "MV2_", "I_MPI_", "MPI4PY_", "TPETRA_", "KOKKOS_"),
+    *("PYTORCH_", "TORCH_", "TORCHINDUCTOR_", "TORCHDYNAMO_", "TRITON_", "FLAGS_", "PADDLE_", "JAX_", "XLA_"),
+    *("TF_", "CUPY_", "NUMBA_", "PYCUDA_", "RAPIDS_", "RMM_", "CUDF_", "LIBCUDF_", "WARP_", "TI_", "ORT_"),
+    *("HIP_", "HSA_", "ROCM_", "ROCR_", "AMD_", "MIOPEN_", "ASCEND_", "ZE_", "SYCL_", "ONEAPI_"),
+)
+_NAMES = ("LD_LIBRARY_PATH", "LD_PRELOAD", "OMP_NUM_THREADS", "GPU_DEVICE_ORDINAL")
+# Terraform shares TensorFlow's prefix, and Open MPI's launcher passes its session keys as parameters.
+_NOT_SETTINGS = ("TF_VAR_", "TF_CLI_", "TF_HTTP_", "OMPI_MCA_ORTE_", "OMPI_MCA_ESS", "OMPI_MCA_PMIX")
+
+_SECRET_NAME = (
+    r"TOKEN(?!IZER)|SECRET|PASSW|PASSPHRASE|CREDENTIAL|PRIVATE|COOKIE|WEBHOOK|BEARER|AUTH(?!OR(?!I[SZ]))"
+    r"|(?:KEYS?|(?<![A-Z])(?:PASS|PAT|PW|JWT|DSN|CREDS?|SIGNATURE)|_PWD)(?![A-Z])"
+)
+_URL_USER = r"(?<=://)[^/\s]*@"
+_ASSIGNMENT = r"""(?<![\w./-])([\w.-]+)(["']?\s*[=:]\s*)(?=([^\s&;,]+))"""
+_LONGEST_VALUE = 4096
+
+
+def describe_environment(
+    root: Path,
+    environ: Mapping[str, str],
+    extra_variables: Iterable[str] = (),
+    search_path: Iterable[str] | None = None,
+) -> Environment:
+    cards, driver, cuda = inventory(environ)
+    commit, branch = commit_and_branch(root, environ)
+    job = ci_job_url(environ)
+    return Environment(
+        host=platform.node(),
+        platform=sys.platform,
+        machine=platform.machine(),
+        python="{}.{}.{}".format(*sys.version_info),
+        commit=commit,
+        branch=branch,
+        ci_job_url=job and _without_credentials(job),
+        gpus=cards,
+        driver=driver,
+        cuda=cuda,
+        packages=installed_packages(search_path),
+        variables=gpu_variables(environ, extra_variables),
+    )
+
+
+def gpu_variables(environ: Mapping[str, str], extra_variables: Iterable[str] = ()) -> dict[str, str]:
+    """`extra_variables` are names, or patterns with `*`."""
+    patterns = [pattern.upper() for pattern in extra_variables]
+
+    def wanted(name: str) -> bool:
+        built_in = name in _NAMES or (name.startswith(_PREFIXES) and not name.startswith(_NOT_SETTINGS))
+        return built_in or any(fnmatchcase(name, pattern) for pattern in patterns)
+
+    return {
+        name: _without_credentials(environ[name])
+        for name in sorted(environ)
+        if wanted(name.upper()) and not looks_secret(name)
+    }
+
+
+def looks_secret(name: str) -> bool:
+    return re.search(_SECRET_NAME, name.upper()) is not None
+
+
+def installed_packages(search_path: Iterable[str] | None = None) -> dict[str, str]:
+    """Versions by normalised name. Folder names hold both, and are far quicker to read than metadata."""
+    versions: dict[str, str] = {}
+    for folder in sys.path if search_path is None else search_path:
+        try:
+            entries = os.listdir(folder or ".")
+        except OSError:
+            continue
+        for entry in entries:
+            if entry.endswith((".dist-info", ".egg-info")):
+                name, _, rest = entry.rpartition(".")[0].partition("-")
+                version = rest.partition("-")[0]
+                if not version[:1].isdigit():
+                    name, version = _read_metadata(Path(folder, entry))
+                if name and version:
+                    versions.setdefault(re.sub(r"[-_.]+", "-", name).lower(), version)
+    return dict(sorted(versions.items()))
+
+
+def _read_metadata(path: Path) -> tuple[str, str]:
+    from importlib.metadata import Distribution
+
+    try:
+        metadata = Distribution.at(path).metadata
+        return next(iter(metadata.get_all("Name") or ()), ""), next(
+            iter(metadata.get_all("Version") or ()), ""
+        )
+    except (
+        OSError,
+        UnicodeError,
+        TypeError,
+        AttributeError,
+    ):  # No metadata fails differently in each Python.
+        return "", ""
+
+
+def _without_credentials(value: str) -> str:
+    """Drops a URL's user and password, and all that follows `token=` and its like."""
+    if "@" in value:
+        value = re.sub(_URL_USER, "", value)
+    value = value[:_LONGEST_VALUE]
+    if "=" in value or ":" in value:
+        for match in re.finditer(_ASSIGNMENT, value):
+            if looks_secret(match[1]) or match[1] == "sig":
+                return f"{value[: match.end()]}***"
+    return value

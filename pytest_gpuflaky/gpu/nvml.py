@@ -1,0 +1,112 @@
+"""NVML, whose every call may be unsupported, missing or stuck."""
+
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from ctypes import CDLL
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+DEADLINE_SECONDS = 3.0
+
+# A call that missed its deadline. It may hold NVML's lock, so no other is made until it returns.
+_stuck: threading.Thread | None = None
+
+
+class NvmlUnavailable(Exception):
+    """Its text completes the sentence "Nothing is known about the cards: ..."."""
+
+
+class NvmlStuck(NvmlUnavailable):
+    pass
+
+
+class Nvml:
+    """An initialised NVML. Open and use it only inside `within_deadline`."""
+
+    def __init__(self, api: Any) -> None:
+        self.api = api
+        try:
+            api.nvmlInit()
+        except api.NVMLError as error:
+            raise NvmlUnavailable(f"NVML did not start ({error})") from None
+
+    def ask(self, function: str, *arguments: object) -> Any:
+        """The answer, or None if there is none."""
+        try:
+            answer = getattr(self.api, function)(*arguments)
+        except (self.api.NVMLError, AttributeError, UnicodeError):
+            return None
+        return answer.decode(errors="replace") if isinstance(answer, bytes) else answer
+
+    def says_lost(self, function: str, *arguments: object) -> bool:
+        try:
+            getattr(self.api, function)(*arguments)
+        except self.api.NVMLError as error:
+            return bool(error.value == self.api.NVML_ERROR_GPU_IS_LOST)
+        return False
+
+    def close(self) -> None:
+        self.ask("nvmlShutdown")
+
+
+def import_pynvml() -> Any:
+    try:
+        if sys.platform != "win32":
+            # Far cheaper than the import, which a machine with no driver is thus spared.
+            CDLL("libnvidia-ml.so.1")
+    except OSError:
+        raise NvmlUnavailable("no NVIDIA driver is installed (libnvidia-ml.so.1 was not found)") from None
+    try:
+        with warnings.catch_warnings():
+            # The deprecated distribution named pynvml warns on import, which `-W error` would make fatal.
+            warnings.simplefilter("ignore")
+            import pynvml
+    except Exception as error:
+        raise NvmlUnavailable(f"pynvml cannot be imported ({error}); install nvidia-ml-py") from None
+    return pynvml
+
+
+def within_deadline(work: Callable[[], T], seconds: float = DEADLINE_SECONDS) -> T:
+    """Run `work` on a thread that is gone on return, unless it is stuck. Raises only NvmlUnavailable."""
+    global _stuck
+    if _stuck and _stuck.is_alive():
+        raise NvmlStuck("NVML is not answering")
+    results: list[T] = []
+    failures: list[Exception] = []
+
+    def run() -> None:
+        try:
+            results.append(work())
+        except Exception as error:
+            failures.append(error)
+
+    thread = threading.Thread(target=run, name="gpuflaky-nvml", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise NvmlUnavailable(f"no thread could be started to ask NVML ({error})") from None
+    thread.join(seconds)
+    if results:
+        return results[0]
+    if not failures:
+        _stuck = thread
+        raise NvmlStuck(f"NVML did not answer within {seconds:g} seconds")
+    [failure] = failures
+    raise failure if isinstance(failure, NvmlUnavailable) else NvmlUnavailable(f"NVML failed ({failure!r})")
+
+
+def consult(work: Callable[[Nvml], T], seconds: float = DEADLINE_SECONDS) -> T:
+    """Open NVML, run `work` and close it again, all within the deadline."""
+    api = import_pynvml()
+
+    def session() -> T:
+        nvml = Nvml(api)
+        try:
+            return work(nvml)
+        finally:
+            nvml.close()
+
+    return within_deadline(session, seconds)

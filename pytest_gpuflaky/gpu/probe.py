@@ -1,0 +1,221 @@
+"""Ask the CUDA driver whether this process's contexts still work, without starting it."""
+
+import sys
+from ctypes import CDLL, byref, c_int, c_uint, c_void_p, create_string_buffer
+from typing import NamedTuple
+
+from pytest_gpuflaky.gpu.libraries import ASCEND, CUDA_RUNTIME, HIP, load_counter, loaded_cuda_driver, mapped
+
+_NOT_INITIALIZED, _STUB_LIBRARY, _DESTROYED = 3, 34, 709
+# Answers about the probe's own call, not about the test's work: shutting down, a card or context that is
+# not ours to use, and stream capture.
+_NO_EVIDENCE = frozenset((0, _NOT_INITIALIZED, 4, _STUB_LIBRARY, 46, 101, 201, *range(900, 909)))
+_REQUIRED = (
+    "cuCtxGetCurrent",
+    "cuCtxPopCurrent_v2",
+    "cuCtxPushCurrent_v2",
+    "cuCtxSynchronize",
+    "cuDeviceGetCount",
+    "cuDevicePrimaryCtxGetState",
+    "cuDevicePrimaryCtxRelease_v2",
+    "cuDevicePrimaryCtxRetain",
+)
+# These keep device pointers and handles, which a device reset leaves dangling.
+_FRAMEWORKS = ("torch", "paddle", "jax", "tensorflow", "cupy")
+
+
+class Ruin(NamedTuple):
+    code: int
+    """The driver's error code."""
+    uuid: str | None
+    """The card, where the driver can still say."""
+
+
+def driver_loaded() -> bool:
+    return loaded_cuda_driver() is not None or mapped(HIP, ASCEND)
+
+
+def driver_started() -> bool:
+    """HIP and Ascend cannot be asked without starting them, so once loaded they count as started."""
+    return cuda_started() or mapped(HIP, ASCEND)
+
+
+def cuda_started() -> bool:
+    cuda = loaded_cuda_driver()
+    if cuda is None:
+        return False
+    if not hasattr(cuda, "cuDeviceGetCount"):
+        return True
+    return cuda.cuDeviceGetCount(byref(c_int())) not in (_NOT_INITIALIZED, _STUB_LIBRARY)
+
+
+class ContextProbe:
+    """Waits for the work that a test left on the GPU, and reports its failure."""
+
+    def __init__(self) -> None:
+        self._count_loads = load_counter()
+        self._loads = 0
+        self._contexts: _Contexts | None = None
+
+    def check(self) -> Ruin | None:
+        contexts = self._contexts or self._find_driver()
+        return contexts.check() if contexts else None
+
+    def cards_in_use(self) -> tuple[str, ...]:
+        """The cards on which this process has, or at an earlier check had, a context."""
+        contexts = self._contexts or self._find_driver()
+        return contexts.cards() if contexts else ()
+
+    def _find_driver(self) -> "_Contexts | None":
+        if self._count_loads:
+            loads = self._count_loads()
+            if loads == self._loads:
+                return None
+            self._loads = loads
+        cuda = loaded_cuda_driver()
+        if cuda is not None and all(hasattr(cuda, name) for name in _REQUIRED):
+            self._contexts = _Contexts(cuda)
+        return self._contexts
+
+
+class _Contexts:
+    def __init__(self, cuda: CDLL) -> None:
+        self._cuda = cuda
+        self._is_capturing = getattr(cuda, "cuStreamIsCapturing", None)
+        self._primaries: dict[int, int | None] = {}
+        self._used: set[int] = set()
+        self._destroyed: Ruin | None = None
+        self._number, self._context = c_int(), c_void_p()
+        self._to_number, self._to_context = byref(self._number), byref(self._context)
+        self._to_flags = byref(c_uint())
+
+    def check(self) -> Ruin | None:
+        if self._cuda.cuDeviceGetCount(self._to_number):
+            return None
+        devices = range(self._number.value)
+        current = None if self._cuda.cuCtxGetCurrent(self._to_context) else self._context.value
+        current_is_primary = False
+        for device in devices:
+            if not self._is_active(device):
+                continue
+            self._used.add(device)
+            if current and self._primaries.get(device) == current:
+                code = self._synchronize()
+            else:
+                code = self._synchronize_primary(device)
+            if code not in _NO_EVIDENCE:
+                return self._ruin(code, device)
+            current_is_primary |= self._primaries.get(device) == current
+        return self._check_current(devices) if current and not current_is_primary else None
+
+    def cards(self) -> tuple[str, ...]:
+        if not self._cuda.cuDeviceGetCount(self._to_number):
+            self._used.update(filter(self._is_active, range(self._number.value)))
+            self._current_device()
+        return tuple(filter(None, map(self._uuid, sorted(self._used))))
+
+    def _is_active(self, device: int) -> bool:
+        failed = self._cuda.cuDevicePrimaryCtxGetState(device, self._to_flags, self._to_number)
+        return not failed and bool(self._number.value)
+
+    def _synchronize_primary(self, device: int) -> int:
+        """Only for an active context: retaining any other would create it."""
+        cuda = self._cuda
+        code: int = cuda.cuDevicePrimaryCtxRetain(self._to_context, device)
+        if code:
+            return code
+        self._primaries[device] = self._context.value
+        try:
+            if code := cuda.cuCtxPushCurrent_v2(self._context):
+                return int(code)
+            try:
+                return self._synchronize()
+            finally:
+                cuda.cuCtxPopCurrent_v2(self._to_context)
+        finally:
+            cuda.cuDevicePrimaryCtxRelease_v2(device)
+
+    def _synchronize(self) -> int:
+        """Synchronising would invalidate a stream capture, so a context that has one is left alone."""
+        if self._is_capturing:
+            # The legacy stream answers 906 for a capture on any blocking stream.
+            code: int = self._is_capturing(None, self._to_number)
+            if code or self._number.value or self._framework_is_capturing():
+                return code
+        return int(self._cuda.cuCtxSynchronize())
+
+    def _framework_is_capturing(self) -> bool:
+        """The driver cannot list non-blocking streams, so ask the frameworks that are already imported."""
+        torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+        try:
+            if torch and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing() is True:
+                return True
+            if cupy and (stream := cupy.cuda.get_current_stream().ptr):
+                failed = self._cuda.cuStreamIsCapturing(c_void_p(stream), self._to_number)
+                return not failed and bool(self._number.value)
+        except Exception:  # A ruined context, or a test's stand-in for the framework.
+            return False
+        return False
+
+    def _check_current(self, devices: range) -> Ruin | None:
+        """The current context was made with cuCtxCreate, or is gone."""
+        device = self._current_device()
+        code = self._synchronize()
+        if code in _NO_EVIDENCE:
+            return None
+        if code == _DESTROYED and device is None:
+            return self._destroyed or self._judge_destroyed(devices)
+        return self._ruin(code, device)
+
+    def _judge_destroyed(self, devices: range) -> Ruin | None:
+        """709 is also the answer after an orderly release or reset, which harms nobody."""
+        inactive = [device for device in devices if not self._is_active(device)]
+        if not inactive:
+            return self._ruin(_DESTROYED, None)
+        if _runtime_revives_context():
+            return None
+        device = next(filter(self._is_still_held, inactive), None)
+        return None if device is None else self._ruin(_DESTROYED, device)
+
+    def _is_still_held(self, device: int) -> bool:
+        """Whether some library still counts on this destroyed primary context."""
+        cuda = self._cuda
+        if not hasattr(cuda, "cuDevicePrimaryCtxReset_v2"):
+            return True
+        # Only a release can tell: it fails, and changes nothing, when no reference is left.
+        if cuda.cuDevicePrimaryCtxRelease_v2(device):
+            return False
+        # Give the holder its reference back, or its own release would fail. Retaining also revives the
+        # context, which the reset undoes.
+        if not cuda.cuDevicePrimaryCtxRetain(self._to_context, device):
+            cuda.cuDevicePrimaryCtxReset_v2(device)
+        return True
+
+    def _current_device(self) -> int | None:
+        if not hasattr(self._cuda, "cuCtxGetDevice") or self._cuda.cuCtxGetDevice(self._to_number):
+            return None
+        self._used.add(self._number.value)
+        return self._number.value
+
+    def _ruin(self, code: int, device: int | None) -> Ruin:
+        if device is not None:
+            self._used.add(device)
+        ruin = Ruin(code, None if device is None else self._uuid(device))
+        if code == _DESTROYED:
+            self._destroyed = ruin
+        return ruin
+
+    def _uuid(self, device: int) -> str | None:
+        read = getattr(self._cuda, "cuDeviceGetUuid_v2", None) or getattr(self._cuda, "cuDeviceGetUuid", None)
+        buffer = create_string_buffer(16)
+        if read is None or read(buffer, device):
+            return None
+        digits = buffer.raw.hex()
+        return f"GPU-{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
+
+
+def _runtime_revives_context() -> bool:
+    """After cudaDeviceReset, the CUDA runtime makes the context again at its next call."""
+    if any(name in sys.modules for name in _FRAMEWORKS):
+        return False
+    return "cuda.bindings.runtime" in sys.modules or mapped(CUDA_RUNTIME)
