@@ -1,0 +1,27 @@
+"""Recognise GPU errors in exceptions and text. Pure: nothing here touches a driver or a file."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pytest_gpuflaky.errors.model import GpuError
+
+if TYPE_CHECKING:
+    from pytest_gpuflaky.errors.classifier import (
+        classify,
+        classify_last_words,
+        classify_output,
+        error_from_code,
+        root_cause,
+    )
+
+__all__ = ["GpuError", "classify", "classify_last_words", "classify_output", "error_from_code", "root_cause"]
+
+
+def __getattr__(name: str) -> object:
+    # A healthy run needs the model but never the tables.
+    if name in __all__:
+        from pytest_gpuflaky.errors import classifier
+
+        return getattr(classifier, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,58 @@
+"""The shape of one row in the table of messages."""
+
+import re
+from collections.abc import Callable
+from enum import IntEnum
+
+from pytest_gpuflaky.errors.cuda import BY_CODE
+from pytest_gpuflaky.errors.kinds import NAMED, Kind
+
+Meaning = int | str | Callable[[str], Kind | None]
+
+_LITERAL_START = re.compile(r"(?:[^\\.()\[?*+{|^$]+(?![?*{])|\\\W(?![?*{]))*")
+_WORD = re.compile("[a-z]+")
+
+
+class Evidence(IntEnum):
+    """How a line identifies its error, the most trusted first."""
+
+    NAME = 0
+    DESCRIPTION = 1
+    NUMBER = 2
+    WORDING = 3
+
+
+class Rule:
+    """One way in which a library words an error.
+
+    `pattern` is matched against lower-case lines. It must start with literal text, by which it is looked
+    up, and must spell digits as `\\d`, since lines are first compared with their digits masked.
+    `meaning` is a CUDA number, the name of a kind, or a reader for the pattern's last group (for the
+    whole match, if it has none). `after` is a pattern that must come shortly before on the same line.
+    """
+
+    __slots__ = ("_regex", "after", "evidence", "key", "meaning", "pattern", "reads_digits", "word")
+
+    def __init__(
+        self, pattern: str, meaning: Meaning, evidence: Evidence = Evidence.WORDING, after: str = ""
+    ) -> None:
+        self.pattern, self.meaning, self.evidence, self.after = pattern, meaning, evidence, after
+        start = _LITERAL_START.match(pattern)
+        self.key = start[0].replace("\\", "") if start else ""
+        self.word: str = max(_WORD.findall(self.key), key=len)
+        self.reads_digits = callable(meaning) and "\\d" in pattern
+        self._regex: re.Pattern[str] | None = None
+
+    @property
+    def regex(self) -> re.Pattern[str]:
+        # Compiling every rule would take many times longer than all the rest of a first call.
+        if self._regex is None:
+            self._regex = re.compile(self.pattern, re.MULTILINE | re.ASCII)
+        return self._regex
+
+    def read(self, match: re.Match[str]) -> Kind | None:
+        if isinstance(self.meaning, int):
+            return BY_CODE[self.meaning]
+        if isinstance(self.meaning, str):
+            return NAMED[self.meaning]
+        return self.meaning(match[match.lastindex or 0])

@@ -1,0 +1,146 @@
+"""Find the GPU errors in text of any size, in linear time and bounded memory.
+
+A log repeats itself but for its numbers, so the rules are tried once on each new shape of line: the line in
+lower case, with its digits masked. They run over a whole block of new shapes at a time, and only those
+rules run whose first words occur in it.
+"""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+
+from pytest_gpuflaky.errors import tracebacks
+from pytest_gpuflaky.errors.cuda_messages import CUDA_RULES
+from pytest_gpuflaky.errors.custom import CustomPattern
+from pytest_gpuflaky.errors.library_messages import LIBRARY_RULES
+from pytest_gpuflaky.errors.lines import Finding, read_custom, read_line
+from pytest_gpuflaky.errors.model import GpuError
+from pytest_gpuflaky.errors.rules import Rule
+
+RULES = (*CUDA_RULES, *LIBRARY_RULES)
+BLOCK_SIZE = 1 << 18
+# A longer line is read in overlapping pieces, each behind the line's head, which says what kind of line it is.
+_PIECE, _OVERLAP, _HEAD = 4000, 500, 100
+_CACHED_CHARACTERS = 1 << 22
+_COLOUR = r"(?:\x1b|\^\[|␛)\[[\d;?]{0,30}[A-Za-z]"
+_MASK_DIGITS = bytes.maketrans(b"123456789", b"0" * 9)
+_ONLY_LETTERS = bytes(byte if 97 <= byte <= 122 else 32 for byte in range(256))
+
+
+def blocks_of(text: str) -> Iterator[str]:
+    return (text[start : start + BLOCK_SIZE] for start in range(0, len(text), BLOCK_SIZE))
+
+
+def outlasts_handling(error: GpuError) -> bool:
+    """No `except` block can mend a ruined context or a bad card, so these explain what is raised in one."""
+    return error.category in ("fault", "hardware")
+
+
+def scan(blocks: Iterable[str], patterns: Sequence[CustomPattern] = ()) -> Iterator[tuple[int, Finding]]:
+    """Each line that reports a GPU error, with its number. The blocks may be cut anywhere."""
+    reader = _Reader(patterns)
+    previous: tuple[int, str] | None = None
+    for lines, numbers in _lines_in(blocks):
+        for index, finding in reader.read(lines):
+            place = numbers[index], finding.error.signature
+            if place != previous:
+                yield numbers[index], finding
+            previous = place
+
+
+def _lines_in(blocks: Iterable[str]) -> Iterator[tuple[list[str], Sequence[int]]]:
+    number, text = 1, ""
+    for block in blocks:
+        if len(text) >= BLOCK_SIZE:
+            whole, newline, rest = text.rpartition("\n")
+            if len(rest) > _PIECE:
+                yield _split(text, number)
+                rest = f"{rest[:_HEAD]} {rest[-_OVERLAP:]}"
+            else:
+                yield _split(whole, number)
+            number += whole.count("\n") + len(newline)
+            text = rest
+        text += block
+    yield _split(text, number)
+
+
+def _split(text: str, first_number: int) -> tuple[list[str], Sequence[int]]:
+    if "\x1b" in text or "^[" in text or "␛" in text:
+        text = re.sub(_COLOUR, "", text)
+    text = text.replace("\r\n", "\n").replace("\ufeff", "").removesuffix("\r")
+    lines = text.split("\n")
+    if "\r" not in text and max(map(len, lines)) <= _PIECE:
+        return lines, range(first_number, first_number + len(lines))
+    pieces: list[str] = []
+    numbers: list[int] = []
+    for number, line in enumerate(lines, first_number):
+        for part in line.split("\r"):  # A progress bar redraws its line.
+            pieces.append(part[:_PIECE])
+            for start in range(_PIECE - _OVERLAP, len(part) - _OVERLAP, _PIECE - _OVERLAP):
+                pieces.append(f"{part[:_HEAD]} {part[start : start + _PIECE]}")
+        numbers += [number] * (len(pieces) - len(numbers))
+    return pieces, numbers
+
+
+class _Reader:
+    def __init__(self, patterns: Sequence[CustomPattern]) -> None:
+        self._patterns = patterns
+        self._rules: dict[bytes, tuple[Rule, ...]] = {}
+        self._findings: dict[tuple[object, ...], Finding | None] = {}
+        self._cached_characters = 0
+
+    def read(self, lines: list[str]) -> Iterator[tuple[int, Finding]]:
+        lower = "\n".join(lines).lower()
+        found = self._built_in(lines, lower)
+        if self._patterns:
+            for index, line in enumerate(lines):
+                if finding := read_custom(line, self._patterns):
+                    found[index] = finding
+        if not found:
+            return
+        lower_lines = lower.split("\n")
+        source, handled = tracebacks.listed_source(lower_lines), tracebacks.handled_errors(lower_lines)
+        for index, finding in sorted(found.items()):
+            raised = handled.get(index)
+            if raised and (raised == "assertionerror" or not outlasts_handling(finding.error)):
+                continue
+            if index not in source:
+                yield index, finding
+
+    def _built_in(self, lines: list[str], lower: str) -> dict[int, Finding]:
+        masked = lower.encode("ascii", "replace")
+        if b"0x" in masked:
+            masked = re.sub(rb"0x[0-9a-f]+", b"0x0", masked)
+        shapes = masked.translate(_MASK_DIGITS).split(b"\n")
+        self._learn(shapes)
+        found = {}
+        for index, rules in [hit for hit in enumerate(map(self._rules.__getitem__, shapes)) if hit[1]]:
+            line = lines[index]
+            # Lines of one shape differ only in their digits, which matter only where a rule reads a number.
+            numbers = [rule.regex.findall(line.lower()) for rule in rules if rule.reads_digits]
+            key = (shapes[index], *map(tuple, numbers))
+            if key not in self._findings:
+                self._findings[key] = read_line(line, rules)
+                self._cached_characters += len(line)
+            if finding := self._findings[key]:
+                found[index] = finding
+        return found
+
+    def _learn(self, shapes: list[bytes]) -> None:
+        """Work out which rules match each shape that has not been seen."""
+        if self._cached_characters > _CACHED_CHARACTERS:
+            self._rules, self._findings, self._cached_characters = {}, {}, 0
+        new = list(set(shapes).difference(self._rules))
+        self._rules.update(dict.fromkeys(new, ()))
+        joined = b"\n".join(new)
+        self._cached_characters += len(joined) + 32 * len(new)
+        vocabulary = b" ".join(set(joined.translate(_ONLY_LETTERS).split())).decode()
+        text = joined.decode()
+        starts = [0, *accumulate(len(shape) + 1 for shape in new)]
+        for rule in [rule for rule in RULES if rule.word in vocabulary and rule.key in text]:
+            search, position = rule.regex.search, 0
+            while match := search(text, position):
+                index = bisect_right(starts, match.start()) - 1
+                self._rules[new[index]] += (rule,)
+                position = starts[index + 1]

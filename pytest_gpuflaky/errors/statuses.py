@@ -1,0 +1,122 @@
+"""Turn the status names and numbers that libraries print into kinds. Each reader takes lower-case text."""
+
+from pytest_gpuflaky.errors.cuda import BY_CODE, BY_NAME, kind_of_printed_number
+from pytest_gpuflaky.errors.kinds import NAMED, Kind
+from pytest_gpuflaky.errors.model import Category
+
+# HIP numbers its errors as CUDA does, and mostly takes its names from the driver's or the runtime's.
+_HIP_NAMES = {name.replace("_", "").removeprefix("cudaerror"): kind for name, kind in BY_NAME.items()} | {
+    "eccnotcorrectable": BY_CODE[214],
+    "invalidkernelfile": BY_CODE[218],
+}
+_NOT_FAILURES = ("success", "continue", "perf_degraded", "size_unchanged", "size_increased", "string", "name")
+
+# The first word found in a status decides its category; the rest get the library's default.
+_STATUS_WORDS: tuple[tuple[Category, tuple[str, ...]], ...] = (
+    ("memory", ("alloc_failed", "allocfailed", "allocation_failed", "device_memory", "memory_error")),
+)
+_RUNTIME_WORDS: tuple[tuple[Category, tuple[str, ...]], ...] = (
+    ("hardware", ("device_lost", "requires_reset", "_ecc", "low_power")),
+    ("memory", ("out_of_device_memory", "out_of_resources", "memory_allocation", "allocation_failure")),
+    ("memory", ("bad_alloc",)),
+    ("fault", ("fault", "violation", "illegal", "exception", "timeout", "trap", "unknown", "fatal")),
+    ("setup", ("initializ", "not_found", "not_available", "no_device", "_isa", "code_object", "build")),
+    ("setup", ("binary", "version", "permissions")),
+)
+
+_HARDWARE_XIDS = {
+    48: "a double-bit ECC error",
+    62: "the GPU's micro-controller halted",
+    63: "a memory row was marked for remapping",
+    64: "a memory row could not be remapped",
+    74: "an NVLink error",
+    79: "the GPU has fallen off the bus",
+    92: "a high rate of single-bit ECC errors",
+    94: "a contained memory error",
+    95: "an uncontained memory error",
+    119: "the GPU's firmware did not answer",
+    120: "the GPU's firmware failed",
+    140: "an ECC error that was not recovered",
+    143: "the GPU could not be initialised",
+    154: "the GPU needs a recovery action",
+} | dict.fromkeys(range(144, 151), "an NVLink error")
+_APPLICATION_XIDS = {
+    8: "the GPU stopped processing",
+    13: "a graphics engine exception, usually the application's",
+    31: "a GPU page fault, usually the application's",
+    32: "a corrupt command stream",
+    43: "a channel was stopped after an application's fault",
+    45: "a channel was cleaned up after an earlier error",
+    68: "a video decoder exception",
+    69: "a graphics engine class error",
+    109: "a context switch timed out",
+}
+
+# CANN's rt_error_codes.h and acl_base.h. The first digit tells whose fault it is: 1 the caller's, 2 the
+# environment's, 5 the device's or the runtime's.
+_ASCEND_CODES = {
+    "GPU_OUT_OF_MEMORY": (200000, 207001, 207018),
+    "GPU_NOT_FOUND": (207004,),
+    "GPU_INIT_FAILED": (500000, 500001, 507008, 507033),
+    "GPU_LOST": (507010,),
+    "GPU_MEMORY_CORRUPT": (507053, 507054),
+    "COLLECTIVE_TIMEOUT": (507048,),
+    "ASCEND_CORE_EXCEPTION": (507011, *range(507014, 507019), 507034, 507035, 507036, 507057),
+    "GPU_KERNEL_FAILED": (107019, 107020),
+}
+
+
+def cuda_name(name: str) -> Kind | None:
+    return BY_NAME.get(name)
+
+
+def hip_name(suffix: str) -> Kind | None:
+    return _HIP_NAMES.get(suffix.replace("_", ""))
+
+
+def cuda_number(number: str) -> Kind | None:
+    return kind_of_printed_number(int(number))
+
+
+def modern_number(number: str) -> Kind | None:
+    """For the driver API and HIP, whose numbers never changed."""
+    return BY_CODE.get(int(number))
+
+
+def library_status(name: str) -> Kind | None:
+    """A status of cuBLAS or one of its kin."""
+    if name.endswith(_NOT_FAILURES):
+        return None
+    category = "library" if "host" in name else _category(name, _STATUS_WORDS, "library")
+    return Kind(name.upper(), category, "a GPU library's own status")
+
+
+def runtime_status(name: str) -> Kind | None:
+    """A status of HSA, Level Zero, Unified Runtime, OpenCL or AscendCL."""
+    if "host_memory" in name:
+        return None
+    category = _category(name, _RUNTIME_WORDS, "fault" if name.startswith("hsa") else "usage")
+    sticky = category in ("fault", "hardware")
+    return Kind(name.upper(), category, "a GPU runtime's own status", sticky=sticky)
+
+
+def xid(number: str) -> Kind | None:
+    value = int(number)
+    if value in _HARDWARE_XIDS:
+        return Kind(f"XID_{value}", "hardware", _HARDWARE_XIDS[value], sticky=value not in (63, 92))
+    description = _APPLICATION_XIDS.get(value, "an error that the NVIDIA kernel driver reported")
+    return Kind(f"XID_{value}", "fault", description, sticky=value in _APPLICATION_XIDS) if value else None
+
+
+def ascend_number(number: str) -> Kind | None:
+    for name, codes in _ASCEND_CODES.items():
+        if int(number) in codes:
+            return NAMED[name]
+    if number[1:3] == "61":
+        return NAMED["ASCEND_OPERATOR_ERROR"]
+    name = {"1": "GPU_INVALID_USE", "2": "GPU_INIT_FAILED", "5": "GPU_KERNEL_FAILED"}.get(number[0])
+    return NAMED[name] if name else None
+
+
+def _category(name: str, table: tuple[tuple[Category, tuple[str, ...]], ...], default: Category) -> Category:
+    return next((category for category, words in table if any(word in name for word in words)), default)
