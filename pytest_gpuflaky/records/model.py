@@ -33,6 +33,8 @@ class QuarantineNote:
     """The full link where one can be made, else the reference as typed."""
     errors: tuple[str, ...] = ()
     expires: str | None = None
+    when: str = ""
+    """The entry's conditions, in words."""
 
 
 @dataclass(frozen=True)

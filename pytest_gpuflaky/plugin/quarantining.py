@@ -1,0 +1,200 @@
+"""Apply quarantine markers and the registry to the collected tests.
+
+The `quarantine` package is imported only once there is a marker or a registry.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator, Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_gpuflaky.problems import InputError
+
+if TYPE_CHECKING:
+    from pytest_gpuflaky.quarantine.decision import Hold, Quarantine
+    from pytest_gpuflaky.quarantine.entry import Entry
+    from pytest_gpuflaky.records.model import Notice, QuarantineNote
+    from pytest_gpuflaky.settings import Settings
+
+MARKER = "gpu_quarantine"
+HOLD: pytest.StashKey[Hold] = pytest.StashKey()
+"""On each item that quarantine applies to, except under `ignore`."""
+NOTE: pytest.StashKey[QuarantineNote] = pytest.StashKey()
+"""On the same items, and under `ignore` too."""
+
+_USAGE_ERROR = "gpuflaky_usage_error"
+_Marks = list[tuple[pytest.Mark, str]]
+
+
+class Quarantining:
+    """Given another process's `snapshot`, it reads no file."""
+
+    def __init__(self, config: pytest.Config, settings: Settings, snapshot: Mapping[str, Any] | None = None):
+        self.notices: list[Notice] = []
+        self.collected = 0
+        """The size of the selection, before `only` narrowed it."""
+        self._settings = settings
+        self._given = snapshot
+        self._worker_refused = False
+        has_entries = snapshot["entries"] if snapshot else os.path.lexists(settings.registry)
+        self.entry_count = len(self._quarantine.entries) if has_entries else 0
+        if not (snapshot or has_entries or settings.auto_quarantine):
+            self._mention_missing_registry()
+
+    @cached_property
+    def _quarantine(self) -> Quarantine:
+        from pytest_gpuflaky.quarantine.decision import Quarantine
+
+        if self._given:
+            return Quarantine.restore(self._settings.root, self._given)
+        try:
+            return Quarantine.load(self._settings.root, self._settings.registry)
+        except InputError as error:
+            raise pytest.UsageError(str(error)) from None
+
+    @cached_property
+    def snapshot(self) -> Mapping[str, Any]:
+        """Plain builtins, from which another process reaches the same decisions."""
+        return self._given or self._quarantine.snapshot()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(
+        self, config: pytest.Config, items: list[pytest.Item]
+    ) -> Generator[None]:
+        # After the other hooks, which may add markers and deselect.
+        yield
+        self.collected = len(items)
+        try:
+            listed = self._hold(items)
+        except InputError as error:
+            _refuse(config, items, error)
+            return
+        if self._settings.quarantined == "only":
+            _keep_only_held(config, items, listed)
+
+    def _hold(self, items: list[pytest.Item]) -> set[pytest.Item]:
+        """Returns the items that an entry names, whether or not its conditions hold here."""
+        marked = dict(marker_entries(items))
+        if not marked and not self.entry_count:
+            return set()
+        quarantine, mode = self._quarantine, self._settings.quarantined
+        listed = set()
+        for item in items:
+            entries = marked.get(item, ()) + quarantine.matcher.covering(item.nodeid)
+            if not entries:
+                continue
+            listed.add(item)
+            if hold := quarantine.hold(entries):
+                item.stash[NOTE] = hold.note
+                if mode != "ignore":
+                    item.stash[HOLD] = hold
+                if mode == "skip":
+                    _skip(item, hold.skip_reason)
+        self.notices += quarantine.expiry_notices()
+        return listed
+
+    def _mention_missing_registry(self) -> None:
+        registry = self._settings.registry
+        if registry != self._settings.root / "gpuflaky.toml":
+            from pytest_gpuflaky.records.model import Notice
+
+            self.notices.append(Notice(f"The registry {registry} does not exist, so it quarantines nothing."))
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        self._worker_refused |= hasattr(report, _USAGE_ERROR)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._worker_refused:
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
+        elif (
+            self._settings.quarantined == "only" and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED
+        ):
+            session.exitstatus = pytest.ExitCode.OK
+
+
+def skip_marked(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """All that the plugin does when it is installed but not switched on."""
+    from pytest_gpuflaky.quarantine.decision import Quarantine
+
+    quarantine = Quarantine.of_markers_alone(config.rootpath)
+    try:
+        for item, entries in marker_entries(items):
+            if hold := quarantine.hold(entries):
+                _skip(item, hold.skip_reason)
+    except InputError as error:
+        _refuse(config, items, error)
+
+
+def marker_entries(items: list[pytest.Item]) -> Iterator[tuple[pytest.Item, tuple[Entry, ...]]]:
+    """Each marked item with its markers as entries, the closest first."""
+    inherited: dict[object, _Marks] = {None: []}
+    parsed: dict[tuple[int, str], Entry] = {}
+    for item in items:
+        parent = item.parent
+        marks = inherited.get(parent)
+        if marks is None:
+            found = parent.iter_markers_with_node(MARKER) if parent else ()
+            marks = inherited[parent] = [(mark, node.nodeid) for node, mark in found]
+        for mark in item.own_markers:
+            if mark.name == MARKER:
+                marks = [(mark, _bearer(item, mark)), *marks]
+        if marks:
+            for mark, bearer in marks:
+                if (id(mark), bearer) not in parsed:
+                    parsed[id(mark), bearer] = _read_mark(mark, bearer)
+            yield item, tuple(parsed[id(mark), bearer] for mark, bearer in marks)
+
+
+def _bearer(item: pytest.Item, mark: pytest.Mark) -> str:
+    """A function's marker is copied to each of its cases, yet it is one quarantine."""
+    from pytest_gpuflaky.quarantine.matching import without_group
+
+    if isinstance(item, pytest.Function) and item.parent:
+        on_function = getattr(item.function, "pytestmark", ())
+        if isinstance(on_function, list) and any(mark is other for other in on_function):
+            return f"{item.parent.nodeid}::{item.originalname}"
+    return without_group(item.nodeid)
+
+
+def _read_mark(mark: pytest.Mark, bearer: str) -> Entry:
+    from pytest_gpuflaky.quarantine.entry import read_marker
+
+    try:
+        return read_marker(bearer, mark.args, mark.kwargs)
+    except ValueError as error:
+        raise InputError(f"{bearer}: bad {MARKER} marker: {error}") from None
+
+
+def _skip(item: pytest.Item, reason: str) -> None:
+    # Not `add_marker`: with "skip" among a test's keywords, `-rs` leaves out its line number.
+    item.own_markers.insert(0, pytest.mark.skip(reason=reason).mark)
+    if not isinstance(item, pytest.Function):
+        path, line, name = item.reportinfo()
+        if line is None:
+            # pytest stops with an internal error on a skip mark for an item that has no line.
+            item.reportinfo = lambda: (path, 0, name)  # type: ignore[method-assign]
+
+
+def _keep_only_held(config: pytest.Config, items: list[pytest.Item], listed: set[pytest.Item]) -> None:
+    # xdist's workers must collect the same tests, though a condition may hold on only some of their cards.
+    kept = listed if hasattr(config, "workerinput") else {item for item in listed if HOLD in item.stash}
+    for item in kept:
+        if HOLD not in item.stash:
+            _skip(item, "not in GPU quarantine on this worker")
+    if dropped := [item for item in items if item not in kept]:
+        config.hook.pytest_deselected(items=dropped)
+        items[:] = [item for item in items if item in kept]
+
+
+def _refuse(config: pytest.Config, items: list[pytest.Item], error: InputError) -> None:
+    items.clear()
+    if not hasattr(config, "workerinput"):
+        raise pytest.UsageError(str(error)) from None
+    # xdist would show a worker's UsageError as a crash, with a traceback.
+    extra: dict[str, Any] = {_USAGE_ERROR: True}
+    config.hook.pytest_collectreport(report=pytest.CollectReport(MARKER, "failed", str(error), [], **extra))

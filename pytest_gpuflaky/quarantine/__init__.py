@@ -1,0 +1,1 @@
+"""Which tests are in quarantine, why, and when they may leave it."""

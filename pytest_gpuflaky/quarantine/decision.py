@@ -1,0 +1,131 @@
+"""Decide which entries hold a test in this run."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pytest_gpuflaky.errors.model import GpuError
+from pytest_gpuflaky.gpu.blocking import BLOCKING_VARIABLES
+from pytest_gpuflaky.problems import InputError
+from pytest_gpuflaky.quarantine.conditions import ALWAYS
+from pytest_gpuflaky.quarantine.entry import Entry, read_entry
+from pytest_gpuflaky.quarantine.links import Links
+from pytest_gpuflaky.quarantine.machine import ThisMachine
+from pytest_gpuflaky.quarantine.matching import Matcher
+from pytest_gpuflaky.quarantine.registry import load_registry, read_registry_text
+from pytest_gpuflaky.quarantine.values import read_issue_url, utc_today
+from pytest_gpuflaky.records.model import Notice, QuarantineNote
+
+_EXPIRIES_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Hold:
+    """The entries that apply to one test. The first is the narrowest, and speaks for them."""
+
+    entries: tuple[Entry, ...]
+    skip_reason: str
+    note: QuarantineNote
+
+    def excuses(self, error: GpuError | None) -> bool:
+        """`error` is None for a failure with no GPU error behind it."""
+        return any(entry.excuses(error) for entry in self.entries)
+
+
+class Quarantine:
+    def __init__(self, entries: Sequence[Entry], links: Links) -> None:
+        self.entries = entries
+        self.matcher = Matcher(entries)
+        self._links = links
+        self._today = utc_today()
+        self._blocking = {name: os.environ.get(name, "") for name in BLOCKING_VARIABLES}
+        self._holds: dict[tuple[Entry, ...], Hold | None] = {}
+        self._expired: dict[Entry, None] = {}
+
+    @classmethod
+    def load(cls, root: Path, path: Path) -> "Quarantine":
+        registry = load_registry(path)
+        return cls(registry.entries, Links(root, registry.issue_url))
+
+    @classmethod
+    def of_markers_alone(cls, root: Path) -> "Quarantine":
+        """Takes only `issue_url` from the registry, and does not mind a broken one."""
+        from pytest_gpuflaky.quarantine.layout import toml
+
+        issue_url = None
+        with suppress(InputError, ValueError, KeyError, RecursionError):
+            text = read_registry_text(root / "gpuflaky.toml").removeprefix("\ufeff")
+            issue_url = read_issue_url(toml.loads(text.partition("\n[[")[0] + "\n")["issue_url"])
+        return cls((), Links(root, issue_url))
+
+    def snapshot(self) -> dict[str, Any]:
+        """Neither midnight nor a retry's blocking launches may change a decision in the middle of a run."""
+        return {
+            "entries": [entry.as_table() for entry in self.entries],
+            "issue_url": self._links.template,
+            "today": self._today.isoformat(),
+            "blocking": self._blocking,
+        }
+
+    @classmethod
+    def restore(cls, root: Path, snapshot: Mapping[str, Any]) -> "Quarantine":
+        quarantine = cls(
+            [read_entry(table) for table in snapshot["entries"]], Links(root, snapshot["issue_url"])
+        )
+        quarantine._today = date.fromisoformat(snapshot["today"])
+        quarantine._blocking = snapshot["blocking"]
+        return quarantine
+
+    @cached_property
+    def _machine(self) -> ThisMachine:
+        return ThisMachine({**os.environ, **self._blocking})
+
+    def hold(self, covering: tuple[Entry, ...]) -> Hold | None:
+        if covering not in self._holds:
+            applying = tuple(filter(self._applies, covering))
+            self._holds[covering] = self._describe(applying) if applying else None
+        return self._holds[covering]
+
+    def _applies(self, entry: Entry) -> bool:
+        if entry.when is not ALWAYS and not self._machine.meets(entry.when):
+            return False
+        if entry.expired(self._today):
+            self._expired[entry] = None
+            return False
+        return True
+
+    def _describe(self, entries: tuple[Entry, ...]) -> Hold:
+        entry = entries[0]
+        link = self._links.resolve(entry.issue)
+        expires = entry.expires.isoformat() if entry.expires else None
+        note = QuarantineNote(
+            entry.source, entry.test, entry.reason, link, entry.error, expires, str(entry.when)
+        )
+        reason = f"GPU quarantine: {entry.reason or 'no reason given'}"
+        if entry.error:
+            reason += f" ({entry.error_label})"
+        if link:
+            reason += f", see {link}"
+        else:
+            form = self._links.new_issue(entry)
+            reason += f", no issue yet: file one at {form}" if form else ", no issue yet"
+        # A control character in a reason would reach the terminal as it is.
+        return Hold(
+            entries, "".join(filter(str.isprintable, reason)) if not reason.isprintable() else reason, note
+        )
+
+    def expiry_notices(self) -> list[Notice]:
+        """About the expired entries that `hold` has met."""
+        expired = list(self._expired)
+        texts = [
+            f"The quarantine of {entry.test} expired on {entry.expires} and no longer applies."
+            for entry in expired[:_EXPIRIES_NAMED]
+        ]
+        if more := expired[_EXPIRIES_NAMED:]:
+            texts.append(f"{len(more)} more have expired; `gpuflaky check` lists them.")
+        return [Notice(text) for text in texts]

@@ -1,0 +1,255 @@
+"""Change the registry: locked, atomic and durable, with everything else in the file left as it was.
+
+    with edit_registry(path) as editor:
+        editor.put(read_entry({"test": "tests/test_a.py", "issue": 12}))
+
+tomlkit rewrites only the entries that change. Given the whole file, it would hold the lock ten times as
+long, and would take a comment above one entry for the end of the previous one.
+"""
+
+import bisect
+import glob
+import os
+import secrets
+import stat
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import filelock
+import tomlkit
+
+from pytest_gpuflaky.problems import InputError
+from pytest_gpuflaky.quarantine.entry import READERS, Entry
+from pytest_gpuflaky.quarantine.layout import Block, split_blocks
+from pytest_gpuflaky.quarantine.registry import (
+    FORMAT_VERSION,
+    MAX_BYTES,
+    parse_registry,
+    read_registry_text,
+    too_large,
+)
+from pytest_gpuflaky.quarantine.values import utc_today
+
+LOCK_TIMEOUT_SECONDS = 30.0
+NEW_FILE = (
+    f"# Tests in GPU quarantine. Edit this by hand or with `gpuflaky add`.\nversion = {FORMAT_VERSION}\n"
+)
+
+
+class Editor:
+    """The registry's entries and their text, kept in step. By itself it touches no file."""
+
+    def __init__(self, path: Path, text: str) -> None:
+        self.registry = parse_registry(path, text)
+        """As it was before any change."""
+        self.entries = list(self.registry.entries)
+        self.changed = False
+        self._bom = "\ufeff" if text.startswith("\ufeff") else ""
+        self._newline = "\r\n" if text.partition("\n")[0].endswith("\r") else "\n"
+        text = self.registry.text if self.registry.text.strip() else NEW_FILE.replace("\n", self._newline)
+        self._head, self._blocks, self._tail = split_blocks(
+            text if text[-1] == "\n" else text + self._newline
+        )
+        if not self._blocks:
+            self._unfold_inline_array()
+        self._by_identity = {entry.identity: entry for entry in reversed(self.entries)}
+
+    def find(self, entry: Entry) -> Entry | None:
+        """The entry for the same test under the same conditions."""
+        return self._by_identity.get(entry.identity)
+
+    def put(self, entry: Entry) -> Entry:
+        """Add the entry, or set its values on the one that `find` gives. Returns it as it now stands."""
+        if old := self.find(entry):
+            given = {key: getattr(entry, key) for key in entry.as_table() if key not in ("added", "when")}
+            return self.update(old, **given)
+        entry = replace(entry, added=entry.added or utc_today())
+        # In sorted order, two branches seldom add to the same spot.
+        index = bisect.bisect(self.entries, entry.test, key=lambda other: other.test)
+        self.entries.insert(index, entry)
+        self._blocks.insert(index, Block(self._newline, self._render(entry)))
+        if index == 0:
+            self._keep_opening_comments_on_top()
+        self._by_identity[entry.identity], self.changed = entry, True
+        return entry
+
+    def update(self, entry: Entry, **changes: Any) -> Entry:
+        """Set some of `Entry`'s fields on one of `entries`. An empty value deletes its key."""
+        updated = replace(entry, **changes)
+        if updated != entry:
+            index = self.entries.index(entry)
+            block = self._blocks[index]
+            block.text = self._with_newlines(_rewrite(block.text, entry, updated))
+            self.entries[index], self.changed = updated, True
+            self._by_identity.pop(entry.identity, None)
+            self._by_identity[updated.identity] = updated
+        return updated
+
+    def remove(self, entry: Entry) -> None:
+        """Comments above it stay: they may be about its neighbours too."""
+        index = self.entries.index(entry)
+        del self.entries[index]
+        comments = self._blocks.pop(index).before
+        if comments.strip() and index < len(self._blocks):
+            self._blocks[index].before = comments + (self._blocks[index].before or self._newline)
+        elif comments.strip():
+            self._tail = comments + self._tail
+        self._by_identity.pop(entry.identity, None)
+        self.changed = True
+
+    @property
+    def text(self) -> str:
+        return (
+            self._bom + self._head + "".join(block.before + block.text for block in self._blocks) + self._tail
+        )
+
+    def _keep_opening_comments_on_top(self) -> None:
+        """Comments before the first entry are about the file, unless they touch that entry."""
+        first = self._blocks[0]
+        if len(self._blocks) == 1:
+            first.before, self._tail = self._tail + self._newline, ""
+            return
+        blank_line = self._newline * 2
+        opening, found, own = self._blocks[1].before.rpartition(blank_line)
+        if found:
+            first.before, self._blocks[1].before = opening + blank_line, self._newline + own
+        elif not self._head:
+            first.before, self._blocks[1].before = own, self._newline
+
+    def _unfold_inline_array(self) -> None:
+        """Some TOML writers give `quarantine = [{...}]`, to which no `[[quarantine]]` can be added."""
+        document: Any = tomlkit.parse(self._head)
+        if "quarantine" not in document:
+            return
+        if any(
+            line.lstrip().startswith("#") for line in document.item("quarantine").as_string().splitlines()
+        ):
+            raise InputError(
+                f"{self.registry.path}: editing `quarantine = [...]` would lose its comments. "
+                "Start each entry with [[quarantine]] instead."
+            )
+        del document["quarantine"]
+        self._head = document.as_string()
+        self._blocks = [Block(self._newline, self._render(entry)) for entry in self.entries]
+
+    def _render(self, entry: Entry) -> str:
+        lines = [f"{key} = {value.as_string()}\n" for key, value in _toml_values(entry).items()]
+        return self._with_newlines("[[quarantine]]\n" + "".join(lines))
+
+    def _with_newlines(self, text: str) -> str:
+        return text.replace("\r\n", "\n").replace("\n", self._newline)
+
+
+def _toml_values(entry: Entry) -> dict[str, Any]:
+    dates = ("expires", "added")
+    return {
+        key: _inline(getattr(entry, key) if key in dates else value)
+        for key, value in entry.as_table().items()
+    }
+
+
+def _inline(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return tomlkit.item(value)
+    table = tomlkit.inline_table()
+    table.update({key: _inline(item) for key, item in value.items()})
+    return table
+
+
+def _rewrite(text: str, old: Entry, new: Entry) -> str:
+    document: Any = tomlkit.parse(text)
+    table = document["quarantine"][0]
+    as_typed = {key.strip().lower(): key for key in table}
+    values = _toml_values(new)
+    for key in READERS:
+        if getattr(old, key) != getattr(new, key):
+            if key in values:
+                table[as_typed.get(key, key)] = values[key]
+            else:
+                del table[as_typed[key]]
+    return tomlkit.dumps(document)
+
+
+@contextmanager
+def edit_registry(path: Path, timeout_seconds: float = LOCK_TIMEOUT_SECONDS) -> Iterator[Editor]:
+    """Hold the lock for the block, and write the changes if it ends without an exception."""
+    from pytest_gpuflaky.quarantine import schema  # noqa: F401 - slow, so imported before others must wait
+
+    target = Path(os.path.realpath(path))
+    with _locked(target, timeout_seconds):
+        editor = Editor(path, read_registry_text(path))
+        yield editor
+        if editor.changed:
+            _save(target, editor)
+
+
+@contextmanager
+def _locked(target: Path, timeout_seconds: float) -> Iterator[None]:
+    lock = target.with_name(target.name + ".lock")
+    with ExitStack() as held:
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            # The lock file stays, and the next writer may be another user.
+            held.enter_context(filelock.FileLock(lock, timeout=timeout_seconds, mode=0o666))
+        except filelock.Timeout:
+            raise InputError(
+                f"{target} was not changed: another process has held the lock {lock} "
+                f"for {timeout_seconds:g} seconds. Try again when it has ended."
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f"{target} was not changed: cannot take the lock {lock}: {error.strerror}."
+            ) from None
+        yield
+
+
+def _save(target: Path, editor: Editor) -> None:
+    try:
+        content = editor.text.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{target} was not changed: the new entry is not valid Unicode.") from None
+    if len(content) > MAX_BYTES:
+        raise InputError(too_large(target))
+    # A registry that does not load would stop everybody's tests.
+    if len(parse_registry(target, editor.text).entries) != len(editor.entries):
+        raise InputError(f"{target} was not changed: its layout is too unusual. Make this change by hand.")
+    try:
+        _replace_file(target, content)
+    except OSError as error:
+        raise InputError(f"{target} was not changed: {error.strerror}.") from None
+
+
+def _replace_file(target: Path, content: bytes) -> None:
+    for left_by_a_kill in target.parent.glob(f".{glob.escape(target.name)}.*.tmp"):
+        with suppress(OSError):
+            left_by_a_kill.unlink()
+    draft = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            _copy_permissions(target, draft)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+    finally:
+        draft.unlink(missing_ok=True)
+    # The rename is durable once the folder is. Windows cannot open a folder.
+    with suppress(OSError), ExitStack() as opened:
+        folder = os.open(target.parent, os.O_RDONLY)
+        opened.callback(os.close, folder)
+        os.fsync(folder)
+
+
+def _copy_permissions(target: Path, draft: Path) -> None:
+    try:
+        old = target.stat()
+    except FileNotFoundError:
+        return
+    # Only root may keep the owner, but any member may keep the group.
+    for owner in (-1, old.st_uid) if hasattr(os, "chown") else ():
+        with suppress(OSError):
+            os.chown(draft, owner, old.st_gid)
+    draft.chmod(stat.S_IMODE(old.st_mode))
