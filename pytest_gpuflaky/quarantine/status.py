@@ -78,6 +78,7 @@ class _Log:
     first_seen: str = "~"
     last_seen: str = ""
     skips_itself: bool = False
+    exists: bool = False
 
 
 class Ledger:
@@ -135,6 +136,17 @@ class Ledger:
             found = tuple((entry, self._logs[entry]) for entry in self._matcher.covering(nodeid))
             self._covering[nodeid] = found
         return found
+
+    def expect(self, entry: Entry, nodeids: Iterable[str]) -> None:
+        """After the records: tests that the entry covers now need evidence even if no run has met them.
+
+        By function, since parameters often depend on the machine that collects.
+        """
+        logs = self._logs[entry]
+        met = {nodeid.partition("[")[0] for nodeid in logs}
+        for nodeid in nodeids:
+            if nodeid in logs or nodeid.partition("[")[0] not in met:
+                logs[nodeid].exists = True
 
     def standings(self, threshold: Threshold | None = None, today: date | None = None) -> list[Standing]:
         """In the order of the entries, and then the markers that were learnt."""
@@ -224,7 +236,7 @@ def _judge(entry: Entry, logs: dict[str, _Log], threshold: Threshold, today: dat
     weighed = [
         _weigh(nodeid, log)
         for nodeid, log in logs.items()
-        if newest - _day(log.last_seen) <= GONE_AFTER and (log.trials or not log.skips_itself)
+        if (log.exists or newest - _day(log.last_seen) <= GONE_AFTER) and (log.trials or not log.skips_itself)
     ]
     tests = sorted((test for test, _ in weighed), key=lambda test: _progress(test, threshold))
     missing_passes = max(0, threshold.passes - min((test.passes for test in tests), default=0))
@@ -237,7 +249,7 @@ def _judge(entry: Entry, logs: dict[str, _Log], threshold: Threshold, today: dat
     elif not missing_passes and not missing_runs:
         state = "ready"
     summary = _summarise(entry, state, tests, missing_passes, missing_runs)
-    first_seen = min((log.first_seen for log in logs.values()), default=None)
+    first_seen = min((log.first_seen for log in logs.values() if log.last_seen), default=None)
     run_ids = frozenset(run_id for _, own in weighed for run_id in own)
     return Standing(
         entry,

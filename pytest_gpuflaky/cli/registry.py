@@ -1,0 +1,217 @@
+"""`gpuflaky add`, `remove` and `list`."""
+
+import difflib
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pytest_gpuflaky.cli.listing import (
+    collect_option,
+    format_option,
+    listing_json,
+    pytest_arguments,
+    say,
+    survey_if_possible,
+    warn,
+)
+from pytest_gpuflaky.cli.project import project_settings, registry_option
+from pytest_gpuflaky.problems import InputError
+from pytest_gpuflaky.quarantine.entry import Entry, read_entry
+from pytest_gpuflaky.quarantine.links import Links
+from pytest_gpuflaky.quarantine.matching import Matcher
+from pytest_gpuflaky.quarantine.registry import load_registry
+from pytest_gpuflaky.quarantine.survey import Listing, list_quarantine
+from pytest_gpuflaky.quarantine.values import utc_today
+from pytest_gpuflaky.report.escaping import json_text
+from pytest_gpuflaky.report.findings import counted
+
+_when_option = click.option(
+    "--when",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="A condition, such as gpu=A30, 'driver<550', 'packages.torch<2.5' or env.UCX_TLS=cuda. Repeatable.",
+)
+
+
+@click.command()
+@click.argument("test")
+@click.option("--issue", metavar="REF", help="A URL, '#12' or 'org/repo#12'. A new entry needs one.")
+@click.option("--reason", metavar="TEXT", help="Why the test is in quarantine.")
+@click.option("--error", multiple=True, metavar="ERROR", help="Excuse only this code, name or category.")
+@click.option("--expires", metavar="DATE", help="The last day: 2027-03-01, or 30d from today, or never.")
+@_when_option
+@registry_option
+def add_command(
+    test: str,
+    issue: str | None,
+    reason: str | None,
+    error: tuple[str, ...],
+    expires: str | None,
+    when: tuple[str, ...],
+    registry: str | None,
+) -> None:
+    """Put a test in quarantine, or update its entry.
+
+    TEST is a node id, a class, file or folder, or a pattern with *.
+    """
+    from pytest_gpuflaky.quarantine.editing import edit_registry
+
+    settings = project_settings(registry)
+    never = (expires or "").strip().lower() == "never"
+    last_day = None if never else _last_day(expires)
+    entry = _typed_entry(
+        settings.root, test, when, issue=issue, reason=reason, error=error or None, expires=last_day
+    )
+    if entry.expired(utc_today()):
+        warn(f"{entry.expires} is in the past, so this entry quarantines nothing.")
+    with edit_registry(settings.registry) as editor:
+        namesakes = [other for other in editor.entries if other.test == entry.test]
+        old = editor.find(entry) or (namesakes[0] if len(namesakes) == 1 and not when else None)
+        if entry.issue is None and not (old and old.issue):
+            raise InputError(
+                "An entry needs an issue: give --issue a URL or a number. (A shell drops a bare #12.)"
+            )
+        if old and entry.expires is None and (never or old.expired(utc_today())):
+            editor.update(old, expires=None)
+        entry = editor.put(replace(entry, when=old.when) if old else entry)
+    say(f"{'Updated' if old else 'Added'} {entry.test} in {settings.registry.name}")
+    _show_details(entry, Links(settings.root, editor.registry.issue_url))
+    file = entry.test.partition("::")[0]
+    if "*" not in file and not os.path.exists(settings.root / file):
+        warn(f"there is no {file} under {settings.root}. `gpuflaky check` finds entries that match no test.")
+
+
+@click.command()
+@click.argument("test")
+@_when_option
+@registry_option
+def remove_command(test: str, when: tuple[str, ...], registry: str | None) -> None:
+    """Take a test out of quarantine.
+
+    TEST is written as in its entry. Without --when, all of its entries go.
+    """
+    from pytest_gpuflaky.quarantine.editing import edit_registry
+
+    settings = project_settings(registry)
+    wanted = _typed_entry(settings.root, test, when)
+    if not os.path.lexists(settings.registry):
+        raise InputError(f"{settings.registry} does not exist, so there is no entry for {wanted.test}.")
+    with edit_registry(settings.registry) as editor:
+        namesakes = [entry for entry in editor.entries if entry.test == wanted.test]
+        removed = [entry for entry in namesakes if not when or entry.identity == wanted.identity]
+        if not removed:
+            hint = _removal_hint(wanted.test, editor.entries)
+            raise InputError(f"{settings.registry} has no such entry for {wanted.test}. {hint}")
+        for entry in removed:
+            editor.remove(entry)
+    for entry in removed:
+        say(
+            f"Removed {entry.test}{f' (when {entry.when})' if str(entry.when) else ''} from {settings.registry.name}"
+        )
+    for entry in Matcher(editor.entries).covering(wanted.test):
+        say(
+            f"It is still covered by the entry {entry.test}{f' (when {entry.when})' if str(entry.when) else ''}"
+        )
+
+
+@click.command()
+@format_option
+@collect_option
+@registry_option
+@pytest_arguments
+def list_command(
+    output_format: str, no_collect: bool, registry: str | None, arguments: tuple[str, ...]
+) -> None:
+    """Show the registry's entries and the quarantine markers."""
+    settings = project_settings(registry)
+    loaded = load_registry(settings.registry)
+    listings = list_quarantine(
+        loaded, None if no_collect else survey_if_possible(settings, arguments), settings.root
+    )
+    links = Links(settings.root, loaded.issue_url)
+    if output_format == "json":
+        today = utc_today()
+        rows = [listing_json(each, links) | {"expired": each.entry.expired(today)} for each in listings]
+        click.echo(json_text({"entries": rows}))
+        return
+    for listing in listings:
+        say(f"{listing.entry.test}  ({_origin(listing)})")
+        _show_details(listing.entry, links)
+        say()
+    markers = len(listings) - len(loaded.entries)
+    if listings:
+        say(f"{counted(len(loaded.entries), 'entry', 'entries')} and {counted(markers, 'marker')}.")
+    else:
+        say("Nothing is in quarantine. To add a test: gpuflaky add TEST --issue REF --reason TEXT")
+
+
+def _origin(listing: Listing) -> str:
+    place = f"marker at {listing.place}" if listing.entry.source == "marker" else listing.place
+    return place if listing.tests is None else f"{place}, {counted(len(listing.tests), 'test')}"
+
+
+def _show_details(entry: Entry, links: Links) -> None:
+    details = {
+        "reason": entry.reason,
+        "issue": links.resolve(entry.issue) or "none yet",
+        "error": entry.error_label,
+        "when": str(entry.when),
+        "expired" if entry.expired(utc_today()) else "expires": entry.expires,
+    }
+    for name, value in details.items():
+        if value:
+            say(f"  {name}: {value}")
+
+
+def _removal_hint(test: str, entries: Sequence[Entry]) -> str:
+    if covering := Matcher(entries).covering(test):
+        entry = covering[0]
+        return f"It is covered by the entry {entry.test}" + (
+            f", when {entry.when}." if str(entry.when) else "."
+        )
+    if close := difflib.get_close_matches(test, [entry.test for entry in entries], n=1):
+        return f"Did you mean {close[0]}?"
+    return "If it has a gpu_quarantine marker, delete that from its source."
+
+
+def _typed_entry(root: Path, test: str, when: Sequence[str], **table: object) -> Entry:
+    try:
+        return read_entry({"test": _from_root(root, test), "when": _conditions(when), **table})
+    except ValueError as error:
+        raise InputError(str(error) if str(error).startswith("test:") else f"--{error}") from None
+
+
+def _from_root(root: Path, test: str) -> str:
+    """pytest prints node ids from the current folder, but matches them from the rootdir."""
+    file, colons, names = test.strip().partition("::")
+    path = os.path.abspath(file.strip().replace("\\", "/"))
+    if file and (os.path.isabs(file) or os.path.exists(path)):
+        for candidate in (Path(path), Path(os.path.realpath(path))):
+            if candidate.is_relative_to(root):
+                return candidate.relative_to(root).as_posix() + colons + names
+    return test
+
+
+def _last_day(text: str | None) -> object:
+    if days := re.fullmatch(r"\+?([0-9]{1,5}) *d(?:ays?)?", (text or "").strip().lower()):
+        return utc_today() + timedelta(days=int(days[1]))
+    return text
+
+
+def _conditions(pairs: Sequence[str]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for pair in pairs:
+        found = re.fullmatch(r"\s*([\w-]+)(?:\.([\w.-]+))?\s*(?:=(?!=)|(?=[<>=!~]))(.*)", pair)
+        if not found or bool(found[2]) != (found[1].lower() in ("packages", "env")):
+            examples = "gpu=A30, 'driver<550', 'packages.torch<2.5' or env.UCX_TLS=cuda"
+            raise ValueError(f"when: expected a condition such as {examples}, not {pair!r}")
+        key, name, value = found[1].lower(), found[2], found[3]
+        values = table.setdefault(key, {}).setdefault(name, []) if name else table.setdefault(key, [])
+        values.append(value)
+    return table
