@@ -1,0 +1,1 @@
+"""`gpuflaky lint`: what the syntax tree shows with no GPU."""

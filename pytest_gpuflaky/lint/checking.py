@@ -1,0 +1,105 @@
+"""Apply the rules to files and folders."""
+
+import ast
+import gc
+import os
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_gpuflaky.lint.configuration import Configurations, Flags
+from pytest_gpuflaky.lint.destinations import WORDS
+from pytest_gpuflaky.lint.devices import hard_wired_devices
+from pytest_gpuflaky.lint.rules import DEVICE_RULES, Finding, Hit, Rule
+from pytest_gpuflaky.lint.suites import BLOCKING, launch_blocking, untracked_skips
+from pytest_gpuflaky.problems import InputError
+from pytest_gpuflaky.quarantine.importers.python_source import PythonSource, UnreadableSource, python_files
+from pytest_gpuflaky.quarantine.importers.skips import may_have_skips
+
+# Fewer files than this take less time than starting a process for them.
+FILES_PER_PROCESS = 150
+MAX_PROCESSES = 8
+_EXEMPTION = re.compile(r"#\s*gpuflaky\s*:\s*ignore(?![\w-])\s*(?:\[(?P<codes>[^]]*)\]?)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Task:
+    path: Path
+    rules: frozenset[Rule]
+    device_module: str | None = None
+
+
+def plan(typed_paths: Sequence[str], flags: Flags) -> list[Task]:
+    """One task for each file that some rule applies to, however often it is named."""
+    files: dict[Path, Path] = {}
+    for typed in typed_paths:
+        path = Path(typed if os.path.exists(typed) else typed.replace("\\", "/"))
+        if not typed or not os.path.exists(path):
+            raise InputError(f"{typed!r} does not exist. Name Python files, or folders that hold them.")
+        for file in python_files(path) if path.is_dir() else [path]:
+            files.setdefault(Path(os.path.abspath(file)), file)
+    configurations, tasks = Configurations(), []
+    for absolute, file in files.items():
+        configuration = configurations.in_folder(absolute.parent)
+        if rules := configuration.rules_for(absolute, flags):
+            tasks.append(Task(file, rules, configuration.device_module))
+    return tasks
+
+
+def check_files(tasks: Sequence[Task]) -> list[Finding]:
+    processes = min(len(tasks) // FILES_PER_PROCESS, os.cpu_count() or 1, MAX_PROCESSES)
+    if processes < 2:
+        return sorted(finding for task in tasks for finding in check_file(task))
+    # The collector would scan each tree many times over while it is built, and trees hold no cycles.
+    with ProcessPoolExecutor(processes, initializer=gc.set_threshold, initargs=(200_000,)) as pool:
+        return sorted(finding for found in pool.map(check_file, tasks, chunksize=25) for finding in found)
+
+
+def check_file(task: Task) -> list[Finding]:
+    shown = task.path.as_posix()
+    try:
+        source = PythonSource(task.path)
+        hits = [hit for hit in _hits(source, task) if hit.rule in task.rules and not _is_exempt(hit, source)]
+    except (UnreadableSource, RecursionError) as error:
+        line, column = getattr(error, "line", 1), getattr(error, "column", 1)
+        message = f"the file was not checked, since Python cannot read it: {error}"
+        return [Finding(shown, line, column, Rule.UNREADABLE.value, message)] * (
+            Rule.UNREADABLE in task.rules
+        )
+    return [Finding(shown, *_place(hit, source), hit.rule.value, hit.message) for hit in hits]
+
+
+def _hits(source: PythonSource, task: Task) -> Iterator[Hit]:
+    devices = bool(task.rules & DEVICE_RULES) and any(word in source.text for word in WORDS)
+    skips, blocking = may_have_skips(source.text), BLOCKING in source.text
+    if not (devices or skips or blocking):
+        source.check_syntax()
+    if devices:
+        yield from hard_wired_devices(source, task.device_module)
+    if skips:
+        yield from untracked_skips(source)
+    if blocking:
+        yield from launch_blocking(source)
+
+
+def _place(hit: Hit, source: PythonSource) -> tuple[int, int]:
+    node = hit.node
+    line, offset = node.lineno, node.col_offset
+    # A method chain can start many lines above its `.cuda()`.
+    if isinstance(node, ast.Attribute) and node.end_lineno and node.end_lineno > line:
+        line, offset = node.end_lineno, (node.end_col_offset or 0) - len(node.attr)
+    return line, source.column(line, offset)
+
+
+def _is_exempt(hit: Hit, source: PythonSource) -> bool:
+    for line in range(_place(hit, source)[0], (hit.node.end_lineno or 0) + 1):
+        # The line is tried first: telling a comment from a string takes the whole file's tokens.
+        if _EXEMPTION.search(source.lines[line - 1]) and (
+            comment := _EXEMPTION.search(source.comments.get(line, ""))
+        ):
+            codes = (comment["codes"] or "GPU").upper().replace(",", " ").split()
+            if hit.rule.value.startswith(tuple(codes)):
+                return True
+    return False

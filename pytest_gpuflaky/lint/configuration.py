@@ -1,0 +1,147 @@
+"""`[tool.gpuflaky.lint]` in pyproject.toml."""
+
+import difflib
+import os
+import posixpath
+import sys
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from pytest_gpuflaky.lint.rules import DEVICE_RULES, Rule, rules_named
+from pytest_gpuflaky.problems import InputError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_KEYS = ("device-module", "exclude", "ignore", "per-file-ignores", "select", "strict")
+
+
+@dataclass(frozen=True)
+class Flags:
+    """The command line's say, which beats the file's. `ignore` adds to it."""
+
+    select: frozenset[Rule] | None = None
+    ignore: frozenset[Rule] = frozenset()
+    strict: bool | None = None
+
+
+@dataclass(frozen=True)
+class Configuration:
+    root: Path
+    select: frozenset[Rule] | None = None
+    ignore: frozenset[Rule] = frozenset()
+    strict: bool = False
+    device_module: str | None = None
+    exemptions: list[tuple[str, frozenset[Rule]]] = field(default_factory=list)
+    """Path patterns, each with the rules that do not apply under it."""
+
+    def rules_for(self, path: Path, flags: Flags) -> frozenset[Rule]:
+        select = flags.select or self.select
+        rules = set(select or Rule) | {Rule.UNREADABLE}
+        strict = self.strict if flags.strict is None else flags.strict
+        # Selecting the strict rule without the ones that it extends can only mean to have it.
+        if not strict and (not select or select >= DEVICE_RULES):
+            rules.discard(Rule.STRICT)
+        rules -= flags.ignore | (frozenset() if flags.select else self.ignore)
+        if self.exemptions:
+            relative = Path(os.path.relpath(path, self.root)).as_posix()
+            rules.difference_update(*(off for pattern, off in self.exemptions if _covers(pattern, relative)))
+        return frozenset(rules)
+
+
+class Configurations:
+    """Each file is ruled by the nearest table above it, so the result is the same from any folder."""
+
+    def __init__(self) -> None:
+        self._by_folder: dict[Path, Configuration] = {}
+
+    def in_folder(self, folder: Path) -> Configuration:
+        if folder not in self._by_folder:
+            found = _read(folder / "pyproject.toml")
+            is_top = folder.parent == folder or os.path.exists(folder / ".git")
+            self._by_folder[folder] = found or (
+                Configuration(folder) if is_top else self.in_folder(folder.parent)
+            )
+        return self._by_folder[folder]
+
+
+def _read(path: Path) -> Configuration | None:
+    if not os.path.isfile(path):
+        return None
+    try:
+        content = path.read_bytes()
+        # Another project's file, such as a template or a fixture, need not be valid.
+        if b"gpuflaky" not in content:
+            return None
+        table: Any = tomllib.loads(content.decode("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be read as UTF-8 TOML: {error}") from None
+    for key in ("tool", "gpuflaky", "lint"):
+        table = table.get(key) if isinstance(table, dict) else None
+    try:
+        return None if table is None else _from_table(_table(table, "it"), path.parent)
+    except ValueError as error:
+        raise InputError(f"{path}, [tool.gpuflaky.lint]: {error}") from None
+
+
+def _from_table(typed: dict[str, Any], root: Path) -> Configuration:
+    table = {key.strip().lower().replace("_", "-"): value for key, value in typed.items()}
+    for key in table.keys() - _KEYS:
+        nearest = difflib.get_close_matches(key, _KEYS, n=1)
+        cure = f"Did you mean {nearest[0]}?" if nearest else f"The keys are {', '.join(_KEYS)}."
+        raise ValueError(f"unknown key {key!r}. {cure}")
+    strict, module = table.get("strict", False), table.get("device-module", "")
+    if str(strict).lower() not in ("true", "false"):
+        raise ValueError(f"strict must be true or false, not {strict!r}")
+    if not isinstance(module, str):
+        raise ValueError(f"device-module must be one path or dotted name in quotes, not {module!r}")
+    exemptions = [(_pattern(path), frozenset(Rule)) for path in _texts(table.get("exclude", []), "exclude")]
+    for path, codes in _table(table.get("per-file-ignores", {}), "per-file-ignores").items():
+        exemptions.append((_pattern(path), rules_named(_texts(codes, f"per-file-ignores for {path!r}"))))
+    exemptions += [(pattern, DEVICE_RULES) for pattern in _module_patterns(module.strip())]
+    return Configuration(
+        root,
+        select=rules_named(_texts(table.get("select", []), "select")) or None,
+        ignore=rules_named(_texts(table.get("ignore", []), "ignore")),
+        strict=str(strict).lower() == "true",
+        device_module=module.strip() or None,
+        exemptions=exemptions,
+    )
+
+
+def _table(value: object, name: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(f"{name} must be a table, not {value!r}")
+    return value
+
+
+def _texts(value: object, name: str) -> list[str]:
+    items: list[Any] = value if isinstance(value, list) else [value]
+    if not all(isinstance(item, str) and item.strip() for item in items):
+        raise ValueError(f"{name} must be a list of quoted strings, none of them empty, not {value!r}")
+    return items
+
+
+def _pattern(typed: str) -> str:
+    return posixpath.normpath(typed.strip().replace("\\", "/")).lstrip("/")
+
+
+def _module_patterns(module: str) -> list[str]:
+    if not module:
+        return []
+    if module.endswith(".py") or "/" in module or "\\" in module:
+        return [_pattern(module)]
+    path = module.replace(".", "/")
+    return [f"{folder}{path}{ending}" for folder in ("", "*/") for ending in ("", ".py")]
+
+
+def _covers(pattern: str, path: str) -> bool:
+    if pattern == "." or f"{path}/".startswith(f"{pattern}/"):
+        return True
+    # `*` crosses folders already; `**/` may also stand for no folder at all.
+    spellings = {pattern, pattern.replace("**/", "")}
+    return any(fnmatchcase(path, glob) or fnmatchcase(path, f"{glob}/*") for glob in spellings)

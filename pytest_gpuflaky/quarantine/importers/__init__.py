@@ -1,0 +1,1 @@
+"""Read other tools' skip lists, and skips in source, as quarantine entries."""
