@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import date, datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import pytest
 from pytest_gpuflaky.plugin import internals
 from pytest_gpuflaky.records.model import Notice, RunRecord
 from pytest_gpuflaky.records.redaction import Redactor
+from pytest_gpuflaky.records.retention import mentions_quarantine, prune
 from pytest_gpuflaky.records.writing import store_record, write_record
 from pytest_gpuflaky.settings import Settings
 
@@ -69,6 +71,16 @@ class Publishing:
             "the history", folder, " Set --gpuflaky-history to a writable folder, or to none."
         ):
             store_record(record, folder)
+            today = datetime.now(timezone.utc).date()
+            prune(folder, self._settings.history_days, today, lambda old: self._evidence_among(old, today))
+
+    def _evidence_among(self, old: list[Path], today: date) -> set[Path]:
+        # Without a quarantine there is no evidence, and the run is spared pydantic and the whole history.
+        if not self._settings.registry.exists() and not any(map(mentions_quarantine, old)):
+            return set()
+        from pytest_gpuflaky.report.evidence import needed_for_release
+
+        return needed_for_release(old, self._settings.registry, today)
 
     def _write_json(self, record: RunRecord) -> None:
         path = self._settings.json

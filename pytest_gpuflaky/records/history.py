@@ -81,7 +81,7 @@ def record_schema() -> dict[str, Any]:
     # pydantic applies a configuration to plain dataclasses only through a wrapper type.
     wrapped = _type_adapter(list[RunRecord], ConfigDict(use_attribute_docstrings=True)).json_schema()
     definitions = wrapped["$defs"]
-    schema = definitions.pop("RunRecord")
+    schema: dict[str, Any] = definitions.pop("RunRecord")
     schema["properties"]["version"]["const"] = FORMAT_VERSION
     head = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     return head | schema | {"title": "pytest-gpuflaky run record", "$defs": definitions}

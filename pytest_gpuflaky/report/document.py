@@ -41,6 +41,15 @@ class Bullets:
 
 
 @dataclass(frozen=True)
+class Item:
+    """Something to do: a title, a sentence, and perhaps a command."""
+
+    spans: Sequence[Span]
+    detail: str
+    command: str | None
+
+
+@dataclass(frozen=True)
 class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[Span]]
@@ -53,7 +62,7 @@ class Listing:
     """A caption. Markdown shows only this until the reader opens it."""
 
 
-Block = Heading | Paragraph | Bullets | Table | Listing
+Block = Heading | Paragraph | Bullets | Item | Table | Listing
 
 
 def as_text(blocks: Iterable[Block]) -> str:
@@ -73,6 +82,9 @@ def _text_block(block: Block) -> str:
             return _text(spans)
         case Bullets(items):
             return "\n".join(f"  - {_text(item)}" for item in items)
+        case Item(spans, detail, command):
+            lines = [_text(spans), f"  {_text([detail])}", command and f"  $ {_text([command])}"]
+            return "\n".join(filter(None, lines))
         case Table(columns, rows):
             cells = [list(columns), *([_text([cell]) for cell in row] for row in rows)]
             widths = [min(WIDEST_COLUMN, max(map(len, column))) for column in zip(*cells, strict=True)]
@@ -100,6 +112,9 @@ def _markdown_block(block: Block) -> str:
             return _markdown(spans)
         case Bullets(items):
             return "\n".join(f"- {_markdown(item)}" for item in items)
+        case Item(spans, detail, command):
+            lines = [_markdown(spans), _markdown([detail]), command and _markdown([Code(command)])]
+            return "- " + "  \n  ".join(filter(None, lines))
         case Table(columns, rows):
             body = ([_markdown([cell], in_table=True) for cell in row] for row in rows)
             return "\n".join(f"| {' | '.join(row)} |" for row in (columns, ["---"] * len(columns), *body))

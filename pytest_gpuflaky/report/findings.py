@@ -4,24 +4,21 @@ import shlex
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from pytest_gpuflaky.errors.model import GpuError
 from pytest_gpuflaky.records.model import TestRecord
 from pytest_gpuflaky.retry.attempt import Attempt, SourceLine
 
-Kind = Literal["broken", "race", "inconclusive", "crashed", "hardware", "flaky", "polluter", "noted"]
-"""A verdict; or `crashed`, a process lost with no GPU error; or `noted`, an error that decided nothing."""
-KINDS: tuple[Kind, ...] = (
-    "broken",
-    "race",
-    "inconclusive",
-    "crashed",
-    "hardware",
-    "flaky",
-    "polluter",
-    "noted",
-)
+Kind = Literal[
+    "broken", "race", "inconclusive", "crashed", "hardware", "flaky", "polluter", "excused", "noted"
+]
+"""A verdict, or one of three cases that have none.
+
+`crashed`: a process was lost with no GPU error. `excused`: a quarantined test failed as expected.
+`noted`: the error decided nothing, as behind a skip.
+"""
+KINDS: tuple[Kind, ...] = get_args(Kind)
 """Most urgent first."""
 
 
@@ -35,6 +32,14 @@ class Finding:
     @property
     def error(self) -> GpuError | None:
         return self.witness.error
+
+    @property
+    def label(self) -> str:
+        if self.error:
+            return self.error.label
+        return {"timed_out": "Time-out", "crashed": "Crash"}.get(
+            self.witness.ending, "Failure"
+        ) + " with no GPU error"
 
     @property
     def blamed(self) -> SourceLine | None:
@@ -56,10 +61,11 @@ class Finding:
     @property
     def explanation(self) -> str:
         cause = self.test.cause.strip()
-        sentences = (self._meaning(), count_attempts(self.test.attempts), cause[:1].upper() + cause[1:])
+        sentences = (self.meaning, count_attempts(self.test.attempts), cause[:1].upper() + cause[1:])
         return " ".join(text if text.endswith(".") else text + "." for text in sentences if text)
 
-    def _meaning(self) -> str:
+    @property
+    def meaning(self) -> str:
         if self.is_likely_bug:
             return "It passed on retry, but this is a memory-safety fault, so it is likely a real bug"
         if self.kind == "crashed":
@@ -96,10 +102,11 @@ class Finding:
 
 
 _MEANINGS = {
-    "broken": "A real bug: it failed every retry in a fresh process",
+    "broken": "It failed every retry in a fresh process, so this is a real bug",
     "race": "It passes only with blocking launches, so a stream synchronisation is probably missing",
     "inconclusive": "Nothing shows whether this is a flake or a bug, so it stays failed",
     "hardware": "The card is at fault, not the test",
+    "excused": "It is in quarantine, which excuses this failure",
     "flaky": "It passed on retry in a fresh process",
     "polluter": "It passes, but ruins the CUDA context for the tests after it",
 }
@@ -107,6 +114,7 @@ _STEPS = {
     "hardware": "Do not quarantine it. Check the machine: gpuflaky doctor",
     "polluter": "If it faults on purpose, mark it @pytest.mark.gpu_isolated; if not, stop catching the error",
     "crashed": "Read its last output in the failure report, and run it alone",
+    "excused": "",
     "noted": "",
 }
 
@@ -123,8 +131,13 @@ def finding_for(test: TestRecord) -> Finding | None:
     if test.verdict == "hardware":
         blaming = (a for a in with_error if a.blames_card or (a.error and a.error.category == "hardware"))
         witness = next(blaming, witness)
-    crashed = not with_error and test.outcome == "failed"
-    return Finding(test, test.verdict or ("crashed" if crashed else "noted"), witness)
+    return Finding(test, test.verdict or _kind_without_verdict(test, witness), witness)
+
+
+def _kind_without_verdict(test: TestRecord, witness: Attempt) -> Kind:
+    if test.quarantine and test.outcome == "xfailed":
+        return "excused"
+    return "crashed" if test.outcome == "failed" and not witness.error else "noted"
 
 
 def findings_in(tests: Iterable[TestRecord]) -> list[Finding]:

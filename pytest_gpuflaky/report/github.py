@@ -107,7 +107,7 @@ def annotations(record: RunRecord, findings: list[Finding], root: Path, workspac
             by_level["error"].append(annotation("error", notice.text, title="pytest-gpuflaky"))
     groups: dict[object, list[Finding]] = defaultdict(list)
     for found in findings:
-        if found.kind != "noted":
+        if found.kind not in ("excused", "noted"):
             where = found.blamed or found.test.location or found.test.nodeid
             groups[found.kind, found.test.outcome, found.error and found.error.label, where].append(found)
     for first, *others in groups.values():

@@ -1,0 +1,101 @@
+"""`gpuflaky report`."""
+
+import sys
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from pytest_gpuflaky.cli.project import history_option, project_settings, registry_option
+from pytest_gpuflaky.problems import InputError
+from pytest_gpuflaky.records.history import find_records, read_records
+from pytest_gpuflaky.report.escaping import json_text, plain_line
+from pytest_gpuflaky.settings import Settings
+
+if TYPE_CHECKING:
+    from pytest_gpuflaky.report.model import Report
+
+FORMAT_BY_SUFFIX = {".txt": "text", ".md": "markdown", ".html": "html", ".htm": "html", ".json": "json"}
+RECORDS_WORTH_A_BAR = 100
+
+
+@click.command("report")
+@click.argument("records", nargs=-1, metavar="[RECORD]...", type=click.Path(exists=True, path_type=Path))
+@click.option(
+    "--format",
+    "format_name",
+    type=click.Choice(["text", "markdown", "html", "json"], case_sensitive=False),
+    help="Default: by the ending of the output file, else text.",
+)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
+    help="Write to this file, not to standard output.",
+)
+@registry_option
+@history_option
+def report_command(
+    records: tuple[Path, ...],
+    format_name: str | None,
+    output: Path | None,
+    registry: str | None,
+    history: str | None,
+) -> None:
+    """Show what flaked, what is a real bug, and what to do next.
+
+    Reads the history, or the given records and folders of records.
+    """
+    settings = project_settings(registry, history)
+    files = find_records(records or filter(None, [settings.history]))
+    if output and output.exists() and any(output.samefile(path) for path in records if path.is_file()):
+        raise InputError(f"{output} is one of the records to read. Give -o another name.")
+    report = _build(files, settings)
+    if records and report.problems and not report.runs:
+        raise InputError("None of the given files is a run record that can be read.")
+    format_name = format_name or FORMAT_BY_SUFFIX.get(output.suffix.lower() if output else "", "text")
+    content = _render(report, format_name).encode("utf-8")
+    if output is None or str(output) == "-":
+        click.echo(content, nl=False)
+        return
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_bytes(content)
+    except OSError as error:
+        raise InputError(f"{output} cannot be written: {error.strerror}.") from None
+    click.echo(plain_line(f"Wrote {output}"), err=True)
+
+
+def _build(files: list[Path], settings: Settings) -> "Report":
+    from tqdm import tqdm
+
+    from pytest_gpuflaky.quarantine.links import Links
+    from pytest_gpuflaky.quarantine.registry import load_registry
+    from pytest_gpuflaky.report.building import build_report
+
+    registry = load_registry(settings.registry)
+    problems: list[str] = []
+    # A CI log keeps every redraw, so there the bar moves seldom.
+    interval_seconds = 0.1 if sys.stderr.isatty() else 2
+    quiet = len(files) < RECORDS_WORTH_A_BAR
+    with tqdm(files, "Reading records", unit="", mininterval=interval_seconds, disable=quiet) as progress:
+        records = read_records(progress, problems.append)
+        links = Links(settings.root, registry.issue_url)
+        report = build_report(records, registry.entries, links, datetime.now(timezone.utc), problems)
+    for problem in problems:
+        click.echo(plain_line(f"Passed over: {problem}"), err=True)
+    return report
+
+
+def _render(report: "Report", format_name: str) -> str:
+    if format_name == "json":
+        return json_text(report) + "\n"
+    if format_name == "html":
+        from pytest_gpuflaky.report.html import as_html
+
+        return as_html(report)
+    from pytest_gpuflaky.report.document import as_markdown, as_text
+    from pytest_gpuflaky.report.outline import outline
+
+    return (as_markdown if format_name == "markdown" else as_text)(outline(report))

@@ -1,0 +1,92 @@
+"""The quarantine as the history shows it: each entry's standing, and the records that it rests on."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
+from datetime import date
+from itertools import chain
+from pathlib import Path
+
+from pytest_gpuflaky.problems import InputError
+from pytest_gpuflaky.quarantine.entry import Entry
+from pytest_gpuflaky.quarantine.matching import Matcher
+from pytest_gpuflaky.quarantine.registry import load_registry
+from pytest_gpuflaky.quarantine.status import Ledger, Standing
+from pytest_gpuflaky.records.history import find_records, read_record
+from pytest_gpuflaky.records.model import QuarantineNote, RunRecord
+
+RECORDS_FOR_SUITE_SIZE = 64
+WHOLE_SUITE = 0.9
+
+
+class Quarantine:
+    """Takes records oldest first. Markers are learnt from them, since nothing is collected here."""
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self._ledger = Ledger(entries)
+        self._marked: dict[str, QuarantineNote] = {}
+
+    def add(self, record: RunRecord) -> None:
+        self._ledger.add(record)
+        notes = {test.nodeid: test.quarantine for test in record.tests if test.quarantine}
+        if self._marked:
+            ran = chain(*(process.nodeids for process in record.processes))
+            for nodeid in (self._marked.keys() & ran) - notes.keys():
+                # It ran as an ordinary test. Unless a condition explains that, its marker is gone or expired.
+                if not self._marked[nodeid].when:
+                    del self._marked[nodeid]
+        self._marked.update((nodeid, note) for nodeid, note in notes.items() if note.source == "marker")
+
+    def standings(self, today: date, with_lapsed_markers: bool = False) -> list[Standing]:
+        markers = {note.test for note in self._marked.values()}
+        return [
+            standing
+            for standing in self._ledger.standings(today=today)
+            if standing.entry.source == "registry"
+            or standing.entry.test in markers
+            or (with_lapsed_markers and standing.expired)
+        ]
+
+
+class Suite:
+    """The tests of the whole suite, though a run may be one shard or one file."""
+
+    def __init__(self) -> None:
+        self._latest: deque[tuple[str | None, int, list[list[str]]]] = deque(maxlen=RECORDS_FOR_SUITE_SIZE)
+
+    def add(self, record: RunRecord) -> None:
+        lists = [[test.nodeid for test in record.tests], *(process.nodeids for process in record.processes)]
+        self._latest.append((record.environment.commit, record.collected, lists))
+
+    def measure(self, entries: list[Entry], today: date) -> tuple[int, int, Counter[Entry]]:
+        """The suite's size, how many of its tests are in quarantine, and how many each entry covers."""
+        nodeids: dict[str | None, set[str]] = defaultdict(set)
+        sizes: dict[str | None, int] = {}
+        for commit, collected, lists in reversed(self._latest):
+            nodeids[commit].update(*lists)
+            sizes[commit] = max(sizes.get(commit, 0), collected, len(nodeids[commit]))
+        if not sizes:
+            return 0, 0, Counter()
+        latest = next(commit for commit, size in sizes.items() if size >= WHOLE_SUITE * max(sizes.values()))
+        covering = list(filter(None, map(Matcher(entries).covering, nodeids[latest]))) if entries else []
+        held = sum(any(not entry.expired(today) for entry in own) for own in covering)
+        return sizes[latest], held, Counter(chain(*covering))
+
+
+def needed_for_release(old: list[Path], registry: Path, today: date) -> set[Path]:
+    """Which of these records of one history hold evidence about a test that is still in quarantine."""
+    try:
+        quarantine = Quarantine(load_registry(registry).entries)
+    except InputError:
+        return set(old)
+    run_ids: dict[Path, str] = {}
+    for path in find_records([old[0].parent]):
+        try:
+            record = read_record(path)
+        except InputError:
+            continue
+        run_ids[path] = record.run_id
+        quarantine.add(record)
+    standings = quarantine.standings(today, with_lapsed_markers=True)
+    needed = {run_id for standing in standings for run_id in standing.run_ids}
+    # A record that cannot be read may be from a newer release, so it stays.
+    return {path for path in old if path not in run_ids or run_ids[path] in needed}
