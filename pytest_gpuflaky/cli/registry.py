@@ -111,13 +111,9 @@ def remove_command(test: str, when: tuple[str, ...], registry: str | None) -> No
         for entry in removed:
             editor.remove(entry)
     for entry in removed:
-        say(
-            f"Removed {entry.test}{f' (when {entry.when})' if str(entry.when) else ''} from {settings.registry.name}"
-        )
+        say(f"Removed {_name(entry)} from {settings.registry.name}")
     for entry in Matcher(editor.entries).covering(wanted.test):
-        say(
-            f"It is still covered by the entry {entry.test}{f' (when {entry.when})' if str(entry.when) else ''}"
-        )
+        say(f"It is still covered by the entry {_name(entry)}")
 
 
 @click.command()
@@ -151,6 +147,10 @@ def list_command(
         say("Nothing is in quarantine. To add a test: gpuflaky add TEST --issue REF --reason TEXT")
 
 
+def _name(entry: Entry) -> str:
+    return f"{entry.test} (when {entry.when})" if str(entry.when) else entry.test
+
+
 def _origin(listing: Listing) -> str:
     place = f"marker at {listing.place}" if listing.entry.source == "marker" else listing.place
     return place if listing.tests is None else f"{place}, {counted(len(listing.tests), 'test')}"
@@ -171,10 +171,7 @@ def _show_details(entry: Entry, links: Links) -> None:
 
 def _removal_hint(test: str, entries: Sequence[Entry]) -> str:
     if covering := Matcher(entries).covering(test):
-        entry = covering[0]
-        return f"It is covered by the entry {entry.test}" + (
-            f", when {entry.when}." if str(entry.when) else "."
-        )
+        return f"It is covered by the entry {_name(covering[0])}."
     if close := difflib.get_close_matches(test, [entry.test for entry in entries], n=1):
         return f"Did you mean {close[0]}?"
     return "If it has a gpu_quarantine marker, delete that from its source."

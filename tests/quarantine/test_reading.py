@@ -1,0 +1,163 @@
+"""The registry as people type it."""
+
+import json
+from datetime import date
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from pytest_gpuflaky.problems import InputError
+from pytest_gpuflaky.quarantine.conditions import KEYS
+from pytest_gpuflaky.quarantine.editing import edit_registry
+from pytest_gpuflaky.quarantine.entry import READERS, Entry, read_entry
+from pytest_gpuflaky.quarantine.layout import toml
+from pytest_gpuflaky.quarantine.registry import MAX_BYTES, load_registry, parse_registry
+from pytest_gpuflaky.quarantine.schema import RegistryFile
+
+DOCS = Path(__file__).parents[2] / "docs"
+CLEAN = {
+    "test": '"tests/test_a.py::TestB::test_c"',
+    "issue": '"#4439"',
+    "error": "709",
+    "expires": "2027-03-01",
+}
+EXPECTED = Entry("tests/test_a.py::TestB::test_c", "#4439", error=("709",), expires=date(2027, 3, 1))
+START = 'version = 1\n\n[[quarantine]]\ntest = "a.py"\n\n[[quarantine]]\n'
+
+
+def registry_text(**keys):
+    return "version = 1\n[[quarantine]]\n" + "".join(f"{key} = {value}\n" for key, value in keys.items())
+
+
+def only_entry(text):
+    [entry] = parse_registry(Path("gpuflaky.toml"), text).entries
+    return entry
+
+
+@pytest.mark.parametrize(
+    ("key", "typed"),
+    [
+        ("test", r"'tests\test_a.py::TestB::test_c'"),
+        ("test", r'".\\tests\\test_a.py::TestB::test_c"'),
+        ("test", r'"tests\test_a.py::TestB::test_c"'),
+        ("test", '"./tests//test_a.py::TestB::test_c"'),
+        ("test", '"  tests / test_a.py :: TestB :: test_c\t"'),
+        ("test", '"tests/test_a.py::TestB::test_c["'),
+        ("issue", "4439"),
+        ("issue", '"4439"'),
+        ("issue", '" # 4439 "'),
+        ("error", '"709"'),
+        ("error", '"cuda_error_context_is_destroyed"'),
+        ("error", '["cudaErrorContextIsDestroyed", 709]'),
+        ("expires", '"2027-03-01"'),
+        ("expires", '" 2027/3/1"'),
+        ("expires", "2027-03-01T10:00:00Z"),
+    ],
+)
+def test_spellings_read_like_the_clean_value(key, typed):
+    assert only_entry(registry_text(**CLEAN | {key: typed})) == EXPECTED
+
+
+def test_a_windows_file_with_capitalised_keys_reads_like_a_clean_one(tmp_path):
+    text = registry_text(**{key.title(): value for key, value in CLEAN.items()})
+    (tmp_path / "r.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert load_registry(tmp_path / "r.toml").entries == (EXPECTED,)
+
+
+@pytest.mark.parametrize("test", [r"a.py::test_b[x\n y/./z]", "a.py::test_b[ a :: b ]", "my tests/a.py"])
+def test_parameters_and_inner_spaces_are_left_alone(test):
+    assert only_entry(registry_text(test=f"'{test}'")).test == test
+
+
+def test_a_bare_version_keeps_its_trailing_zero():
+    assert only_entry(registry_text(test='"a.py"', when="{ cuda = 12.10 }")).when.cuda == ("12.10",)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (START + 'test = "b.py"\nisue = 3\n', "line 8 (entry 2): unknown key 'isue'. Did you mean 'issue'?"),
+        (
+            START + 'test = "b.py"\nwhen = { gpus = "A30" }\n',
+            "line 8 (entry 2): when: unknown key 'gpus'. Did",
+        ),
+        (START + 'test = "b.py"\nwhen = { driver = "new" }\n', "when: driver: expected a version or a range"),
+        (START + 'test = "b.py"\nwhen = { platform = "linus" }\n', "Did you mean 'linux'?"),
+        (START + 'test = "b.py"\nwhen = { gpu = [] }\n', "the list is empty"),
+        (
+            START + 'test = "b.py"\nexpires = "01/02/2027"\n',
+            "line 8 (entry 2): expires: expected a date as year",
+        ),
+        (START + 'test = "b.py"\nexpires = "2027-02-30"\n', "is not a date"),
+        (START + 'test = "b.py"\nerror = "memroy"\n', "Did you mean memory?"),
+        (START + 'test = "b.py"\nissue = true\n', "line 8 (entry 2): issue: expected a URL"),
+        (START + 'test = "b.py"\nbudget = 3\n', "budget belongs at the top of the file"),
+        (START + "issue = 3\n", "line 6 (entry 2): test: this key is required"),
+        (START + 'test = " ./ "\n', "names no file or folder"),
+        (START + 'test = "/home/me/b.py"\n', "is an absolute path"),
+        (START + 'test = "b.py"\nissue = #12\n', "line 8"),
+        (START + 'test = "tests\\pd\\a.py"\n', "'single quotes'"),
+        (START + '<<<<<<< HEAD\ntest = "b"\n=======\ntest = "c"\n>>>>>>> x\n', "line 7: an unresolved merge"),
+        (
+            'version = 2\nnew_key = "x"\n',
+            "line 1: this is format version 2, but this release reads version 1. Up",
+        ),
+        (
+            'version = 1\n[[quarantined]]\ntest = "a"\n',
+            "line 2: unknown key 'quarantined'. Did you mean 'quar",
+        ),
+        ('[quarantine]\ntest = "a"\n', "line 1: quarantine: start each entry with [[quarantine]]"),
+        ('quarantine = ["a.py"]\n', "(entry 1): expected a table"),
+        ('test = "a.py"\n', "below a line that says [[quarantine]]"),
+        ('issue_url = "javascript:alert({id})"\n', "issue_url: expected a URL like"),
+        ('budget = "lots"\n', "budget: expected a number of tests"),
+        pytest.param("a = " + "[" * 5000, "nested too deeply", id="nesting"),
+        pytest.param(b"version = 1\n# caf\xe9\n", "line 2: this is not UTF-8", id="latin-1"),
+    ],
+)
+def test_a_bad_file_is_named_with_the_place_and_left_untouched(tmp_path, text, expected):
+    path = tmp_path / "gpuflaky.toml"
+    content = text if isinstance(text, bytes) else text.encode()
+    path.write_bytes(content)
+    with pytest.raises(InputError) as raised, edit_registry(path) as editor:
+        editor.put(Entry("c.py"))
+    assert str(raised.value).startswith(str(path))
+    assert expected in str(raised.value)
+    assert path.read_bytes() == content
+
+
+def test_an_oversized_file_and_a_folder_are_refused(tmp_path):
+    with (tmp_path / "big.toml").open("wb") as file:
+        file.truncate(MAX_BYTES + 1)
+    with pytest.raises(InputError, match="16 MiB at most"):
+        load_registry(tmp_path / "big.toml")
+    with pytest.raises(InputError, match="is not a file"):
+        load_registry(tmp_path)
+
+
+@pytest.mark.parametrize("text", ["", "\ufeff", "# nothing yet\n", "version = '1'", "quarantine = []"])
+def test_a_file_with_no_entries_is_an_empty_registry(text):
+    assert parse_registry(Path("r.toml"), text).entries == ()
+
+
+def documented_registry():
+    return (DOCS / "quarantine.md").read_text(encoding="utf-8").split("```toml\n")[1].split("```")[0]
+
+
+def test_the_published_schema_is_that_of_the_models_and_accepts_the_documented_file():
+    schema = json.loads((DOCS / "schemas/registry.json").read_text(encoding="utf-8"))
+    assert schema == {"$schema": schema["$schema"], **RegistryFile.model_json_schema()}
+    keys = schema["$defs"]["EntryTable"]["properties"]
+    assert (list(keys), tuple(keys["when"]["properties"])) == (list(READERS), KEYS)
+    document = json.loads(json.dumps(toml.loads(documented_registry()), default=str))
+    jsonschema.validate(document, schema)
+    document["quarantine"][0]["isue"] = 1
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(document, schema)
+
+
+def test_an_entry_survives_the_trip_to_another_process():
+    entries = parse_registry(Path("r.toml"), documented_registry()).entries
+    assert any(entry.when.packages for entry in entries)
+    assert tuple(read_entry(json.loads(json.dumps(entry.as_table()))) for entry in entries) == entries
