@@ -39,8 +39,9 @@ _SECRET_NAME = (
     r"TOKEN(?!IZER)|SECRET|PASSW|PASSPHRASE|CREDENTIAL|PRIVATE|COOKIE|WEBHOOK|BEARER|AUTH(?!OR(?!I[SZ]))"
     r"|(?:KEYS?|(?<![A-Z])(?:PASS|PAT|PW|JWT|DSN|CREDS?|SIGNATURE)|_PWD)(?![A-Z])"
 )
-_URL_USER = r"(?<=://)[^/\s]*@"
-_ASSIGNMENT = r"""(?<![\w./-])([\w.-]+)(["']?\s*[=:]\s*)(?=([^\s&;,]+))"""
+# A password is often pasted into a URL with its slashes unescaped.
+_URL_USER = r"(?<=://)(?:[^/\s:]*:(?![0-9]+/)\S{0,1024}|[^/\s]*)@"
+_ASSIGNMENT = r"""(?<![\w./-])(?:([\w.-]+)["']?\s*[=:]\s*|(--[\w.-]+)\s+)(?=\S)"""
 _LONGEST_VALUE = 4096
 
 
@@ -97,7 +98,8 @@ def installed_packages(search_path: Iterable[str] | None = None) -> dict[str, st
         except OSError:
             continue
         for entry in entries:
-            if entry.endswith((".dist-info", ".egg-info")):
+            # pip renames a package to "~ame" while it removes it, and sometimes leaves that behind.
+            if entry.endswith((".dist-info", ".egg-info")) and not entry.startswith("~"):
                 name, _, rest = entry.rpartition(".")[0].partition("-")
                 version = rest.partition("-")[0]
                 if not version[:1].isdigit():
@@ -129,8 +131,7 @@ def _without_credentials(value: str) -> str:
     if "@" in value:
         value = re.sub(_URL_USER, "", value)
     value = value[:_LONGEST_VALUE]
-    if "=" in value or ":" in value:
-        for match in re.finditer(_ASSIGNMENT, value):
-            if looks_secret(match[1]) or match[1] == "sig":
-                return f"{value[: match.end()]}***"
+    for match in re.finditer(_ASSIGNMENT, value):
+        if looks_secret(match[1] or match[2]) or match[1] == "sig":
+            return f"{value[: match.end()]}***"
     return value

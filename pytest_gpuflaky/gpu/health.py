@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from ctypes import c_void_p, cast
+from math import inf
 from typing import Any, NamedTuple
 
 from pytest_gpuflaky.errors.model import GpuError
@@ -148,6 +149,8 @@ class _Watch:
             wait_milliseconds = 0
             if device := self._by_address.get(_address(event.device)):
                 xid = event.eventData
+                # Now, so that the ECC error behind an Xid is dated like the Xid itself.
+                self._damage_read_at = -inf
                 self._note(device, f"reported {xids.describe_xid(xid)}", xids.blames_card(xid))
                 if xid == xids.LOST:
                     self._lost.add(device.index)

@@ -1,0 +1,239 @@
+import subprocess
+
+import pytest
+
+from harness import SIMGPU
+
+GPU_0 = "GPU-00000000-0000-0000-0000-000000000000"
+GPU_1 = "GPU-00000001-0000-0000-0000-000000000001"
+
+PROBE = """
+    import os, sys, threading, types
+    from ctypes import CDLL, byref, c_int, c_uint, c_void_p
+    from pytest_gpuflaky.gpu.probe import ContextProbe, driver_loaded, driver_started
+
+    probe = ContextProbe()
+
+    def check():
+        ruin = probe.check()
+        return ruin and tuple(ruin)
+"""
+DRIVER = """
+    import simframe as gpu
+    cuda = CDLL("libcuda.so.1")
+
+    def made(function, *arguments):
+        handle = c_void_p()
+        assert function(byref(handle), *arguments) == 0
+        return handle
+
+    def use_primary(device):
+        cuda.cuInit(0)
+        cuda.cuCtxSetCurrent(made(cuda.cuDevicePrimaryCtxRetain, device))
+
+    def launch(kernel):
+        function = made(cuda.cuModuleGetFunction, made(cuda.cuModuleLoadData, b""), kernel.encode())
+        assert cuda.cuLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, None, None, None) == 0
+
+    def on_thread(work):
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+
+    def is_active(device):
+        active = c_int()
+        cuda.cuDevicePrimaryCtxGetState(device, byref(c_uint()), byref(active))
+        return bool(active.value)
+"""
+
+
+@pytest.fixture
+def on_driver(script):
+    return lambda code, **env: script(PROBE, DRIVER, code, **env)
+
+
+def test_loads_no_driver_and_looks_again_only_after_a_library_is_loaded(script):
+    code = """
+        searches = []
+        sys.addaudithook(lambda event, arguments: event == "ctypes.dlopen" and searches.append(arguments))
+        before = [check() for _ in range(100)], len(searches), driver_loaded(), probe.cards_in_use()
+        import simframe as gpu
+        gpu.launch("fault_700")
+        print((before, check()))
+    """
+    assert script(PROBE, code) == (([None] * 100, 1, False, ()), (700, GPU_0))
+
+
+def test_starts_no_driver_and_makes_no_context(on_driver, suite):
+    code = """
+        loaded = check(), probe.cards_in_use(), driver_loaded(), driver_started()
+        gpu.is_available()
+        print((loaded, (check(), probe.cards_in_use(), driver_started())))
+    """
+    assert on_driver(code) == ((None, (), True, False), (None, (), True))
+    assert not list(suite.gpu_state.glob("context.*"))
+
+
+@pytest.mark.parametrize("code", [700, 709, 710, 214])
+@pytest.mark.parametrize("swallowed", [False, True])
+def test_finds_a_fault_every_time(on_driver, code, swallowed):
+    found = on_driver(f"""
+        gpu.launch("fault_{code}")
+        if {swallowed}:
+            cuda.cuCtxSynchronize()
+        print((check(), check(), probe.cards_in_use()))
+    """)
+    assert found == ((code, GPU_0), (code, GPU_0), (GPU_0,))
+
+
+def test_reports_a_fault_that_is_not_sticky_once(on_driver):
+    assert on_driver('gpu.launch("glitch_214"); print([check(), check()])') == [(214, GPU_0), None]
+
+
+def test_finds_a_fault_on_another_thread_and_card_and_leaves_no_trace(on_driver):
+    code = """
+        gpu.run()
+        on_thread(lambda: (use_primary(1), launch("fault_716")))
+        before = made(cuda.cuCtxGetCurrent).value
+        found = check(), probe.cards_in_use()
+        cuda.cuDevicePrimaryCtxRelease_v2(1)
+        print((*found, made(cuda.cuCtxGetCurrent).value == before, [is_active(n) for n in range(3)]))
+    """
+    assert on_driver(code, SIMGPU_COUNT=3) == ((716, GPU_1), (GPU_0, GPU_1), True, [True, False, False])
+
+
+def test_leaves_no_context_current_where_none_was(on_driver):
+    code = "on_thread(gpu.run); print((check(), made(cuda.cuCtxGetCurrent).value))"
+    assert on_driver(code) == (None, None)
+
+
+@pytest.mark.parametrize("env", [{"CUDA_VISIBLE_DEVICES": "1"}, {"SIMGPU_FASTEST": 1}])
+def test_names_the_card_whatever_its_number(on_driver, env):
+    assert on_driver('gpu.launch("fault_700"); print(check())', SIMGPU_COUNT=2, **env) == (700, GPU_1)
+
+
+def test_covers_a_current_context_that_is_not_primary(on_driver):
+    code = """
+        cuda.cuInit(0)
+        made(cuda.cuCtxCreate_v2, 0, 1)
+        healthy = check()
+        launch("fault_700")
+        print((healthy, check(), is_active(1)))
+    """
+    assert on_driver(code, SIMGPU_COUNT=2) == (None, (700, GPU_1), False)
+
+
+def test_finds_a_context_that_another_thread_destroyed(on_driver):
+    code = """
+        gpu.run()
+        context = made(cuda.cuCtxCreate_v2, 0, 0)
+        on_thread(lambda: cuda.cuCtxDestroy_v2(context))
+        print(check())
+    """
+    assert on_driver(code) == (709, None)
+
+
+def test_an_orderly_release_is_no_ruin(on_driver, suite):
+    code = """
+        use_primary(0)
+        cuda.cuDevicePrimaryCtxRelease_v2(0)
+        print((cuda.cuCtxSynchronize(), check(), is_active(0)))
+    """
+    assert on_driver(code) == (709, None, False)
+    assert len((suite.gpu_state / "context.0").read_text().split()) == 1
+
+
+def test_the_holder_of_a_destroyed_context_can_still_release_it(on_driver):
+    code = """
+        use_primary(0)
+        cuda.cuDevicePrimaryCtxReset_v2(0)
+        print((check(), is_active(0), [cuda.cuDevicePrimaryCtxRelease_v2(0) for _ in range(2)]))
+    """
+    assert on_driver(code) == ((709, GPU_0), False, [0, 201])
+
+
+@pytest.mark.parametrize(("framework", "expected"), [("none", None), ("paddle", (709, GPU_0))])
+def test_a_reset_through_the_runtime_is_harmless_unless_a_framework_holds_pointers(
+    on_driver, framework, expected
+):
+    found = on_driver(f"""
+        sys.modules["{framework}"] = types.ModuleType("{framework}")
+        runtime = CDLL("libcudart.so.13")
+        runtime.cudaDeviceSynchronize()
+        runtime.cudaDeviceReset()
+        print((check(), runtime.cudaDeviceSynchronize()))
+    """)
+    assert found == (expected, 0)
+
+
+TORCH = "Fake(is_initialized=lambda: True, is_current_stream_capturing=lambda: capturing)"
+CUPY = "Fake(get_current_stream=lambda: Fake(ptr=stream.value))"
+
+
+@pytest.mark.parametrize(
+    ("non_blocking", "module", "its_cuda"), [(0, "none", None), (1, "torch", TORCH), (1, "cupy", CUPY)]
+)
+def test_leaves_a_stream_capture_intact(on_driver, non_blocking, module, its_cuda):
+    found = on_driver(f"""
+        Fake = types.SimpleNamespace
+        sys.modules["{module}"] = Fake(cuda={its_cuda})
+        gpu.run()
+        stream, capturing = made(cuda.cuStreamCreate, {non_blocking}), True
+        cuda.cuStreamBeginCapture_v2(stream, 0)
+        during = check()
+        ended, capturing = cuda.cuStreamEndCapture(stream, byref(c_void_p())), False
+        gpu.launch("fault_700")
+        print((during, ended, check()))
+    """)
+    assert found == (None, 0, (700, GPU_0))
+
+
+def test_a_mocked_framework_hides_no_fault(on_driver):
+    code = """
+        from unittest.mock import MagicMock
+        sys.modules["torch"] = MagicMock()
+        sys.modules["cupy"] = MagicMock()
+        gpu.launch("fault_700")
+        print(check())
+    """
+    assert on_driver(code) == (700, GPU_0)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [("", 'gpu.launch("fault_700")', (700, GPU_0)), ('gpu.launch("fault_700")', "", None)],
+)
+def test_serves_a_forked_child(on_driver, before, after, expected):
+    found = on_driver(f"""
+        check()
+        {before}
+        if not os.fork():
+            {after}
+            print(check(), flush=True)
+            os._exit(0)
+        os.wait()
+    """)
+    assert found == expected
+
+
+def test_works_on_a_driver_without_the_optional_functions(on_driver, tmp_path):
+    optional = ("cuStreamIsCapturing", "cuDeviceGetUuid_v2", "cuCtxGetDevice", "cuDevicePrimaryCtxReset_v2")
+    renames = [f"-D{name}=absent_{name}" for name in optional]
+    library = tmp_path / "libcuda.so.1"
+    subprocess.run(["cc", "-shared", "-fPIC", *renames, "-o", library, SIMGPU / "cuda.c"], check=True)
+    code = """
+        gpu.launch("fault_709")
+        cuda.cuCtxSynchronize()
+        print((check(), probe.cards_in_use()))
+    """
+    assert on_driver(code, LD_LIBRARY_PATH=tmp_path) == ((709, None), ())
+
+
+def test_the_plugins_first_imports_are_light(script):
+    code = """
+        import sys
+        before = set(sys.modules)
+        import pytest_gpuflaky.gpu.blocking, pytest_gpuflaky.gpu.probe, pytest_gpuflaky.gpu.ranks
+        print(sorted(set(sys.modules) - before))
+    """
+    assert not {"pynvml", "hashlib", "subprocess", "dataclasses", "pydantic"} & set(script(code))
