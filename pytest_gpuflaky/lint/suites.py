@@ -34,8 +34,8 @@ def _is_tracked(skip: Skip, source: PythonSource) -> bool:
 
 def _marker_for(skip: Skip) -> str:
     arguments = ['issue="#NUMBER"', f"reason={json.dumps(skip.reason, ensure_ascii=False)}"]
-    if (error := reasons.named_error(skip.reason)) and error.code is not None:
-        arguments.append(f"error={error.code}")
+    if code := reasons.error_code(skip.reason):
+        arguments.append(f"error={code}")
     prefix = "marks=" if skip.form == "parameter" else "@" if skip.scope else "pytestmark = "
     return f"{prefix}pytest.mark.gpu_quarantine({', '.join(arguments)})"
 

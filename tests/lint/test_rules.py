@@ -163,7 +163,7 @@ def test_the_place_counts_characters_and_follows_a_chain(lint):
         "pytestmark = [pytest.mark.slow, pytest.mark.skip('cublas error')]",
         "WHY = 'flaky'\n@pytest.mark.skip(reason=f'{WHY} on {card}')\ndef test(): pass",
         "off = pytest.mark.skip('flaky')\n@off\ndef test(): pass",
-        "@pytest.mark.parametrize('n', [pytest.param(1, marks=pytest.mark.skip('flaky'))])\ndef test(n): pass",
+        "@pytest.mark.parametrize('n', [pytest.param(1, marks=pytest.mark.skip('flaky'))])\ndef t(n): pass",
         "def test():\n    pytest.skip('device-side assert')",
         "class T:\n    def setUp(self):\n        self.skipTest('hangs on GPU')",
         "raise unittest.SkipTest('CUDA_ERROR_ILLEGAL_ADDRESS')",

@@ -4,6 +4,7 @@ import re
 
 from pytest_gpuflaky import errors
 from pytest_gpuflaky.errors.model import GpuError
+from pytest_gpuflaky.errors.selectors import normalise_selector
 
 _GPU = r"(?:cuda|gpus?|nccl|cublas(?:lt)?|cudnn|cufft|cusolver|cusparse|hip|rocm|triton)"
 _TROUBLE = (
@@ -46,14 +47,26 @@ def names_gpu_error(reason: str) -> bool:
     return bool(
         _GPU_ERROR.search(reason)
         or (_OUT_OF_MEMORY.search(reason) and _CARD.search(reason))
-        or named_error(reason)
+        or _named_error(reason)
     )
 
 
-def named_error(reason: str) -> GpuError | None:
+def _named_error(reason: str) -> GpuError | None:
     """The very error, where the reason names one. "Needs a CUDA device" is a capability, not an error."""
     error = errors.classify(reason)
     return None if error is None or error.category == "setup" else error
+
+
+def error_code(reason: str) -> int | None:
+    """A code that the registry accepts as `error`."""
+    error = _named_error(reason)
+    if error is None or error.code is None:
+        return None
+    try:
+        normalise_selector(str(error.code))
+    except ValueError:
+        return None
+    return error.code
 
 
 def names_flakiness(reason: str) -> bool:
@@ -69,6 +82,11 @@ def issue_in(text: str) -> str | None:
         if (match["word"] or "").strip().lower() not in _COUNTED_THINGS:
             return f"{match['project'] or ''}#{match['number']}"
     return None
+
+
+def only_link(text: str) -> str | None:
+    """A link that stands in place of a reason is the issue, whatever it looks like."""
+    return text if _LINK.fullmatch(text) else None
 
 
 def is_tracked(text: str) -> bool:

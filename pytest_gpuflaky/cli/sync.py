@@ -1,0 +1,111 @@
+"""`gpuflaky sync`."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import partial
+
+import click
+
+from pytest_gpuflaky.cli.project import history_option, project_settings, registry_option
+from pytest_gpuflaky.problems import InputError
+from pytest_gpuflaky.quarantine.links import Links
+from pytest_gpuflaky.quarantine.registry import load_registry
+from pytest_gpuflaky.quarantine.trackers.address import find_address, find_token
+from pytest_gpuflaky.quarantine.trackers.causes import find_causes
+from pytest_gpuflaky.quarantine.trackers.client import Client
+from pytest_gpuflaky.quarantine.trackers.syncing import (
+    Change,
+    Comparison,
+    Row,
+    file_issues,
+    follow_moves,
+    lacking_issues,
+    one_writer,
+)
+from pytest_gpuflaky.quarantine.trackers.tracker import Tracker
+from pytest_gpuflaky.records.history import load_records
+from pytest_gpuflaky.report.escaping import json_text, plain_line
+from pytest_gpuflaky.report.issue import draft_issue
+from pytest_gpuflaky.settings import Settings
+
+
+@click.command("sync")
+@click.option("--write", is_flag=True, help="File the missing issues, and store new and moved links.")
+@click.option("--api-url", metavar="URL", help="The tracker's API. Default: the usual one for issue_url.")
+@click.option(
+    "--format", "output_format", type=click.Choice(["text", "json"], case_sensitive=False), default="text"
+)
+@registry_option
+@history_option
+def sync_command(
+    write: bool, api_url: str | None, output_format: str, registry: str | None, history: str | None
+) -> None:
+    """Compare the registry with GitHub or GitLab, and file issues.
+
+    Reports the entries whose issue is closed, moved, gone or missing, and exits 1 if there are any. It never
+    removes an entry: `gpuflaky release` does that, on evidence. The token comes from GPUFLAKY_TOKEN.
+    """
+    settings = project_settings(registry, history)
+    loaded = load_registry(settings.registry)
+    rows: list[Row] = []
+    changes: list[Change] = []
+    if loaded.entries:
+        links = Links(settings.root, loaded.issue_url)
+        address = find_address(links.template, api_url, os.environ)
+        token = find_token(address, os.environ)
+        with closing(Client(address.api, token, on_wait=_tell)) as client:
+            tracker = Tracker(address, client)
+            comparison = Comparison(tracker, links)
+            for change in _write(settings, tracker, comparison, bool(token)) if write else ():
+                changes.append(change)
+                if output_format == "text":
+                    click.echo(plain_line(f"{change.action} {change.issue} for {', '.join(change.tests)}"))
+            rows = [comparison.row(entry) for entry in load_registry(settings.registry).entries]
+    if output_format == "json":
+        click.echo(json_text({"entries": list(map(_as_data, rows)), "changes": changes}))
+    else:
+        click.echo("\n".join(map(plain_line, _as_lines(rows))))
+    raise SystemExit(1 if any(row.needs_attention for row in rows) else 0)
+
+
+def _write(settings: Settings, tracker: Tracker, comparison: Comparison, has_token: bool) -> Iterator[Change]:
+    with one_writer(settings.registry):
+        entries = load_registry(settings.registry).entries
+        if needy := lacking_issues(entries):
+            records = load_records([settings.history] if settings.history else [], on_problem=_tell)
+            causes = find_causes(needy, entries, records)
+            if not has_token and not all(cause.issue for cause in causes):
+                raise InputError(f"To file issues, set GPUFLAKY_TOKEN to a token for {tracker.address.api}.")
+            yield from file_issues(
+                causes, tracker, settings.registry, partial(draft_issue, environ=os.environ)
+            )
+        yield from follow_moves(
+            map(comparison.row, load_registry(settings.registry).entries), settings.registry
+        )
+
+
+def _tell(message: str) -> None:
+    click.echo(plain_line(message), err=True)
+
+
+def _as_data(row: Row) -> dict[str, object]:
+    return {
+        "test": row.entry.test,
+        "when": row.entry.when.as_table(),
+        "issue": row.issue,
+        "state": row.state,
+        "detail": row.detail,
+        "moved_to": row.new_link,
+    }
+
+
+def _as_lines(rows: Sequence[Row]) -> Iterator[str]:
+    for row in rows:
+        if row.state != "open":
+            when = f" (with {row.entry.when})" if str(row.entry.when) else ""
+            issue = f" {row.issue}" if row.issue else ""
+            yield f"{row.entry.test}{when}: {row.state.replace('_', ' ')}{issue}: {row.detail}"
+    counts = Counter(row.state.replace("_", " ") for row in rows)
+    yield f"Entries: {', '.join(f'{count} {state}' for state, count in counts.most_common()) or 'none'}."

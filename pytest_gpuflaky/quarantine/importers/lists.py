@@ -1,0 +1,100 @@
+"""Lists of node ids, one a line, of which TensorRT-LLM's waives.txt is the richest kind:
+
+[full:GPU/]nodeid [SKIP [(reason or URL)]] [# comment]
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from pytest_gpuflaky.quarantine.importers import reasons
+from pytest_gpuflaky.quarantine.importers.outcomes import Refused, Taken, take
+
+MAX_LINE_CHARACTERS = 8192
+_PLATFORM = re.compile(r"full: *([^/\\\[]*)[/\\]", re.IGNORECASE)
+_ID_END = re.compile(r"\s(?:#|(?P<word>SKIP|XFAIL|UNSTABLE|TIMEOUT|ISOLATION)(?![^\s(#]))", re.IGNORECASE)
+_NAMES = re.compile(r"(?:\s*::\s*[^\s:]+)*\s*")
+_NOT_AN_ID = "expected a node id such as tests/test_a.py::test_b, then perhaps SKIP (reason)"
+
+
+def read_list(text: str, root: Path) -> Iterator[Taken | Refused]:
+    for number, typed in enumerate(text.split("\n"), 1):
+        line = typed.strip()
+        if not line or line.startswith("#"):
+            continue
+        try:
+            tables = _read_line(line, root)
+        except ValueError as error:
+            yield Refused(number, line, str(error))
+        else:
+            yield from (take(number, line, table) for table in tables)
+
+
+def _read_line(line: str, root: Path) -> list[dict[str, object]]:
+    if len(line) > MAX_LINE_CHARACTERS:
+        raise ValueError(f"a line may have {MAX_LINE_CHARACTERS} characters at most")
+    when = None
+    if platform := _PLATFORM.match(line):
+        when, line = _conditions(platform[1].strip()), line[platform.end() :]
+    ids, word, remark = _split(line)
+    if word not in ("", "SKIP"):
+        raise ValueError(f"{word} does not skip a test, and quarantine would")
+    reason = _without_punctuation(remark)
+    issue = reasons.issue_in(reason) or reasons.issue_in(remark) or reasons.only_link(reason)
+    shared = {"issue": issue, "reason": "" if reason == issue else reason, "when": when}
+    return [
+        {"test": _as_entry(test), "error": reasons.error_code(reason), **shared}
+        for test in _tests(ids, root, is_waiver=bool(word))
+    ]
+
+
+def _conditions(platform: str) -> dict[str, str]:
+    if re.fullmatch(r"sm_?\d+", platform, re.IGNORECASE):
+        return {"compute_capability": platform}
+    # DGX is the machine's name; its cards do not bear it.
+    return {"gpu": re.sub(r"(?i)^DGX[_-](?=[A-Z]+\d)", "", platform)}
+
+
+def _split(line: str) -> tuple[str, str, str]:
+    """The ids, the word after them, and the rest. Parameters may hold a `#`, a space or the word SKIP."""
+    for end in _ID_END.finditer(line):
+        ids = line[: end.start()].strip()
+        if "[" not in ids or ids.endswith("]"):
+            word = end["word"] or ""
+            return ids, word.upper(), line[end.end() if word else end.start() :].strip()
+    return line, "", ""
+
+
+def _without_punctuation(remark: str) -> str:
+    """From `(reason)`, `# (reason)`, `(reason) # comment` and `# comment`."""
+    remark = re.sub(r"^#+(?!\d)\s*", "", remark)
+    if wrapped := re.fullmatch(r"\((.*?)\)(?:\s*#\s*(.*))?", remark):
+        return wrapped[1].strip() or wrapped[2] or ""
+    return remark
+
+
+def _tests(ids: str, root: Path, is_waiver: bool) -> list[str]:
+    if len(ids) > 1 and ids[0] == ids[-1] and ids[0] in "'\"":
+        ids = ids[1:-1]
+    head, bracket, parameters = ids.partition("[")
+    if re.search(r"(?:^|\s)-{1,2}[a-z]", head):
+        raise ValueError("an entry cannot select with an option such as -k; list the node ids instead")
+    path, separator, names = head.partition("::")
+    if (bracket and not parameters.endswith("]")) or not _NAMES.fullmatch(separator + names):
+        raise ValueError(_NOT_AN_ID)
+    if path.strip() and os.path.exists(root / path.strip().replace("\\", "/")):
+        return [ids]
+    words = path.split()
+    if len(words) == 1 and re.fullmatch(r"[\w./\\*+@~-]+", words[0]):
+        if re.search(r"[/\\]|\.\w+$", words[0]) or (is_waiver and not separator):
+            return [ids]
+    elif is_waiver and words and not (separator or bracket) and all("/" in word for word in words):
+        return words
+    raise ValueError(_NOT_AN_ID)
+
+
+def _as_entry(test: str) -> str:
+    """A `*` among parameters is part of the id; elsewhere it can only be meant as a pattern."""
+    head, bracket, parameters = test.partition("[")
+    return head + bracket + parameters.replace("*", r"\*")
