@@ -1,1 +1,1 @@
-"""The retry policy: attempts in, the next step or a verdict out."""
+"""Attempts in, next step or verdict out. Pure."""

@@ -32,6 +32,8 @@ class Attempt:
     context_ruined: bool = False
     ordinary_failure: bool = False
     """Whether some part of the test failed with no GPU error behind it."""
+    matches_raises: bool = False
+    """Whether it raised an exception that the test's `gpu_flaky` marker asks to retry."""
     duration_seconds: float = 0.0
     """For a retry, this includes starting its process."""
     message: str = ""

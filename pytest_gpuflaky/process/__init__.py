@@ -1,0 +1,1 @@
+"""The supervisor, and how it starts, watches and ends test processes. Nothing here imports pytest."""

@@ -1,0 +1,68 @@
+"""Linux's view of a process tree: adopting orphans, and ending the run's own descendants and no others."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+AVAILABLE = sys.platform == "linux"
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_GPU_LIBRARIES = (b"libcuda.so", b"libamdhip64", b"libascendcl", b"libze_loader")
+# The driver can keep a killed process for ever. The next one then says why it cannot have the card.
+_DEATH_SECONDS = 30
+
+
+def adopt_orphans() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+
+
+def flush_c_streams() -> None:
+    ctypes.CDLL(None).fflush(None)
+
+
+def descendants(root: int) -> list[int]:
+    """Those that still run. A zombie holds no card, unless some of its threads are still ending."""
+    children, ended = defaultdict(list), set()
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+            children[int(fields[1])].append(int(name))
+            if fields[0] == b"Z" and int(fields[17]) <= 1:
+                ended.add(int(name))
+    found = list(children[root])
+    for pid in found:
+        found.extend(children[pid])
+    return [pid for pid in found if pid not in ended]
+
+
+def uses_gpu(pid: int) -> bool:
+    try:
+        maps = Path(f"/proc/{pid}/maps").read_bytes()
+    except OSError:
+        return False
+    return any(library in maps for library in _GPU_LIBRARIES)
+
+
+def end_descendants(spared: Collection[int] = (), only: Callable[[int], bool] = lambda pid: True) -> None:
+    """Returns when they are gone. Looks again each time, since one may have forked meanwhile."""
+    deadline = time.monotonic() + _DEATH_SECONDS
+    untouchable = set(spared)
+    while time.monotonic() < deadline:
+        doomed = [pid for pid in descendants(os.getpid()) if pid not in untouchable and only(pid)]
+        if not doomed:
+            return
+        for pid in doomed:
+            try:
+                os.kill(pid, signal.SIGKILL)
+            except (ProcessLookupError, PermissionError):
+                untouchable.add(pid)
+        time.sleep(0.002)

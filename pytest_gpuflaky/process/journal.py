@@ -1,0 +1,117 @@
+"""The journal: an append-only file. A test is done once its entry is there, whole."""
+
+import os
+import pickle
+import struct
+from collections.abc import Iterator
+from enum import IntEnum
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from pytest_gpuflaky.process.messages import Case, Finding
+
+_HEADER = struct.Struct("<BiQ")
+
+
+class Kind(IntEnum):
+    DONE = 0
+    """The reports of a test, none of them failed."""
+    FAILED = 1
+    """The reports of a test, some of them failed."""
+    POLICY = 2
+    COMPANIONS = 3
+    SO_FAR = 4
+    """What a test has shown up to now, in case its process dies."""
+    FINDING = 5
+    """One whole run of a test that is not done yet."""
+    CARRY = 6
+
+
+class Entry(NamedTuple):
+    kind: int
+    test: int
+    offset: int
+    end: int
+
+
+class JournalWriter:
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("ab", buffering=0)
+
+    def append(self, kind: Kind, index: int, payload: bytes) -> None:
+        data = _HEADER.pack(kind, index, len(payload)) + payload
+        while data:
+            data = data[self._file.write(data) :]
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def entries(file: BinaryIO, offset: int = 0) -> Iterator[Entry]:
+    """Every whole entry from `offset` on. A process that is killed can leave a torn one at the end."""
+    size = os.fstat(file.fileno()).st_size
+    while offset + _HEADER.size <= size:
+        file.seek(offset)
+        kind, index, length = _HEADER.unpack(file.read(_HEADER.size))
+        end = offset + _HEADER.size + length
+        if end > size:
+            return
+        yield Entry(kind, index, offset, end)
+        offset = end
+
+
+def payload_at(file: BinaryIO, offset: int) -> bytes:
+    file.seek(offset)
+    return file.read(_HEADER.unpack(file.read(_HEADER.size))[2])
+
+
+class Ledger:
+    """What the supervisor knows from the journal. Reports stay on disk, so its memory does not grow."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = 0
+        self.done = bytearray()
+        self.failure_offsets: list[int] = []
+        self.carried: dict[str, Any] = {}
+        self.commits = 0
+        """How many tests the latest process finished."""
+        self.case: Case | None = None
+        """What the latest process said about a test that it did not finish."""
+        self.so_far: Finding | None = None
+
+    def catch_up(self) -> None:
+        """Read what the process that has just ended wrote."""
+        self.commits, self.case, self.so_far = 0, None, None
+        with self._path.open("r+b") as file:
+            for entry in entries(file, self._offset):
+                self._offset = entry.end
+                if entry.kind in (Kind.DONE, Kind.FAILED):
+                    self._commit(entry)
+                else:
+                    self._note(entry, pickle.loads(payload_at(file, entry.offset)))
+            file.truncate(self._offset)
+
+    def _commit(self, entry: Entry) -> None:
+        self.commits, self.case, self.so_far = self.commits + 1, None, None
+        if entry.kind == Kind.FAILED:
+            self.failure_offsets.append(entry.offset)
+        if entry.test >= 0:
+            self.done.extend(bytes(max(0, entry.test + 1 - len(self.done))))
+            self.done[entry.test] = 1
+
+    def _note(self, entry: Entry, value: Any) -> None:
+        if entry.kind == Kind.CARRY:
+            self.carried.update(value)
+            return
+        if self.case is None or self.case.index != entry.test:
+            self.case, self.so_far = Case(entry.test), None
+        if entry.kind == Kind.POLICY:
+            self.case.policy = value
+        elif entry.kind == Kind.COMPANIONS:
+            self.case.companions = value
+        elif entry.kind == Kind.SO_FAR:
+            self.so_far = value
+        else:
+            self.case.findings.append(value)
+            self.so_far = None
