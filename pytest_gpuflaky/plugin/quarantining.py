@@ -82,9 +82,12 @@ class Quarantining:
         if not marked and not self.entry_count:
             return set()
         quarantine, mode = self._quarantine, self._settings.quarantined
+        covering = quarantine.matcher.covering
         listed = set()
         for item in items:
-            entries = marked.get(item, ()) + quarantine.matcher.covering(item.nodeid)
+            entries = covering(item.nodeid)
+            if item in marked:
+                entries = marked[item] + entries
             if not entries:
                 continue
             listed.add(item)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import date
+from functools import cache
 from typing import Any, Literal
 
 from pytest_gpuflaky.errors.model import GpuError
@@ -53,11 +54,7 @@ class Entry:
 
     @property
     def error_label(self) -> str:
-        if not self.error:
-            return ""
-        from pytest_gpuflaky.errors.selectors import describe_selector
-
-        return "; ".join(map(describe_selector, self.error))
+        return _describe(self.error) if self.error else ""
 
     def as_table(self) -> dict[str, Any]:
         """The keys that are set, as plain builtins with dates as text: the inverse of `read_entry`."""
@@ -75,6 +72,13 @@ class Entry:
         return {key: value for key, value in table.items() if value not in (None, "", [], {})}
 
 
+@cache
+def _describe(selectors: tuple[str, ...]) -> str:
+    from pytest_gpuflaky.errors.selectors import describe_selector
+
+    return "; ".join(map(describe_selector, selectors))
+
+
 def read_fields(table: Mapping[str, object]) -> dict[str, Any]:
     """`Entry`'s arguments from values as typed. None stands for a key that was left out."""
     fields = {}
@@ -89,7 +93,10 @@ def read_fields(table: Mapping[str, object]) -> dict[str, Any]:
 
 def read_entry(table: Mapping[str, object]) -> Entry:
     """An entry from the registry's keys and values as typed. Raises ValueError."""
-    return Entry(**read_fields(table))
+    fields = read_fields(values.read_table(table, READERS))
+    if "test" not in fields:
+        raise ValueError("test: this key is required")
+    return Entry(**fields)
 
 
 def read_marker(bearer: str, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Entry:

@@ -1,14 +1,14 @@
 """Find the entries that cover a test, without trying each entry on each test."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
 
 from pytest_gpuflaky.quarantine.entry import Entry
 
 _WILDCARD = re.compile(r"(?<!\\)\*")
 _BOUNDARIES = ("/", "::", "[", "@")
-_GRAM = 5
+_GRAM = 6
 
 
 def without_group(nodeid: str) -> str:
@@ -31,12 +31,8 @@ def _parent(nodeid: str) -> str:
     return nodeid[: bracket if bracket > 0 else nodeid.rfind("::")]
 
 
-def _segments(text: str) -> list[str]:
-    return text.replace("[", "::").split("::")
-
-
-def _grams(segment: str) -> set[str]:
-    return {segment[start : start + _GRAM] for start in range(len(segment) - _GRAM + 1)}
+def _grams(name: str) -> list[str]:
+    return [name[start : start + _GRAM] for start in range(len(name) - _GRAM + 1)]
 
 
 def _fits(pieces: list[str], nodeid: str) -> bool:
@@ -58,59 +54,59 @@ def _fits(pieces: list[str], nodeid: str) -> bool:
 class Matcher:
     def __init__(self, entries: Iterable[Entry]) -> None:
         self._by_test: dict[str, tuple[Entry, ...]] = {}
-        self._by_parent: dict[str, tuple[Entry, ...]] = {"": ()}
-        patterns = []
+        self._patterns: list[tuple[list[str], Entry]] = []
         for entry in entries:
-            test = entry.test
-            if "*" in test and entry.source == "registry":
-                pieces = [piece.replace(r"\*", "*") for piece in _WILDCARD.split(test)]
-                if len(pieces) > 1:
-                    patterns.append((pieces, entry))
-                    continue
-                test = pieces[0]
-            self._by_test[test] = (*self._by_test.get(test, ()), entry)
-        self._patterns = _Patterns(patterns) if patterns else None
+            pieces = [entry.test]
+            if "*" in entry.test and entry.source == "registry":
+                pieces = [piece.replace(r"\*", "*") for piece in _WILDCARD.split(entry.test)]
+            if len(pieces) > 1:
+                self._patterns.append((pieces, entry))
+            else:
+                self._by_test[pieces[0]] = (*self._by_test.get(pieces[0], ()), entry)
+        self._by_gram = _index([pieces for pieces, _ in self._patterns])
+        self._by_name: dict[str, tuple[int, ...]] = {}
+        # For a folder, file, class or function: the entries that cover it, and the patterns that may fit below.
+        self._inherited: dict[str, tuple[tuple[Entry, ...], tuple[int, ...]]] = {
+            "": ((), tuple(self._by_gram.pop("", ())))
+        }
 
     def covering(self, nodeid: str) -> tuple[Entry, ...]:
         """The narrowest entry comes first, and patterns last."""
         if "@" in nodeid and nodeid not in self._by_test:
             nodeid = without_group(nodeid)
-        found = self._by_test.get(nodeid, ()) + self._above(nodeid)
-        return found + self._patterns.fitting(nodeid) if self._patterns else found
-
-    def _above(self, nodeid: str) -> tuple[Entry, ...]:
-        parent = _parent(nodeid)
-        found = self._by_parent.get(parent)
-        if found is None:
-            found = self._by_parent[parent] = self._by_test.get(parent, ()) + self._above(parent)
+        found, candidates = self._look_up(nodeid)
+        if candidates:
+            fitting = [number for number in candidates if _fits(self._patterns[number][0], nodeid)]
+            if fitting:
+                found += tuple(self._patterns[number][1] for number in sorted(set(fitting)))
         return found
 
+    def _look_up(self, nodeid: str) -> tuple[tuple[Entry, ...], tuple[int, ...]]:
+        parent = _parent(nodeid)
+        inherited = self._inherited.get(parent)
+        if inherited is None:
+            inherited = self._inherited[parent] = self._look_up(parent)
+        found, candidates = inherited
+        if nodeid in self._by_test:
+            found = self._by_test[nodeid] + found
+        if self._by_gram:
+            name = nodeid[len(parent) :]
+            own = self._by_name.get(name)
+            if own is None:
+                shared = self._by_gram.keys() & _grams(name)
+                own = self._by_name[name] = tuple([n for gram in shared for n in self._by_gram[gram]])
+            candidates += own
+        return found, candidates
 
-class _Patterns:
-    """Files each pattern under its rarest run of five characters, which any id that it fits must contain."""
 
-    def __init__(self, patterns: list[tuple[list[str], Entry]]) -> None:
-        self._patterns = patterns
-        grams = [
-            {gram for piece in pieces for segment in _segments(piece) for gram in _grams(segment.strip(":"))}
-            for pieces, _ in patterns
-        ]
-        popularity = Counter(gram for own in grams for gram in own)
-        self._by_gram: dict[str, list[int]] = defaultdict(list)
-        for number, own in enumerate(grams):
-            self._by_gram[min(own, key=popularity.__getitem__, default="")].append(number)
-        self._too_short = self._by_gram.pop("", [])
-        self._by_segment: dict[str, list[int]] = {}
-
-    def fitting(self, nodeid: str) -> tuple[Entry, ...]:
-        candidates = list(self._too_short)
-        for segment in _segments(nodeid):
-            numbers = self._by_segment.get(segment)
-            if numbers is None:
-                shared = self._by_gram.keys() & _grams(segment)
-                numbers = self._by_segment[segment] = [n for gram in shared for n in self._by_gram[gram]]
-            candidates += numbers
-        if not candidates:
-            return ()
-        fits = {number for number in candidates if _fits(self._patterns[number][0], nodeid)}
-        return tuple(self._patterns[number][1] for number in sorted(fits))
+def _index(patterns: list[list[str]]) -> dict[str, list[int]]:
+    """Files each pattern under its rarest run of characters, which any id that it fits must contain."""
+    grams = [
+        sorted({gram for piece in pieces for name in re.split(r"[/:[]", piece) for gram in _grams(name)})
+        for pieces in patterns
+    ]
+    popularity = Counter(gram for own in grams for gram in own)
+    by_gram: dict[str, list[int]] = {}
+    for number, own in enumerate(grams):
+        by_gram.setdefault(min(own, key=popularity.__getitem__, default=""), []).append(number)
+    return by_gram

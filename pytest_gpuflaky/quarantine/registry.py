@@ -2,14 +2,15 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_gpuflaky.problems import InputError
-from pytest_gpuflaky.quarantine.entry import Entry
-from pytest_gpuflaky.quarantine.values import suggestion
+from pytest_gpuflaky.quarantine.entry import Entry, read_entry
+from pytest_gpuflaky.quarantine.values import read_budget, read_issue_url, suggestion
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails
@@ -36,7 +37,7 @@ class Registry:
 
 def load_registry(path: Path) -> Registry:
     """A missing file is an empty registry. Raises InputError."""
-    return parse_registry(path, read_registry_text(path))
+    return parse_registry(path, read_registry_text(path), quickly=True)
 
 
 def read_registry_text(path: Path) -> str:
@@ -66,12 +67,16 @@ def too_large(path: Path) -> str:
     )
 
 
-def parse_registry(path: Path, text: str) -> Registry:
+def parse_registry(path: Path, text: str, quickly: bool = False) -> Registry:
+    """`quickly` imports pydantic only to explain a fault: the import would slow every pytest run."""
     text = text.removeprefix("\ufeff")
     if not text:
         return Registry(path)
     document = _parse_toml(path, text)
     _check_top_level(path, text, document)
+    if quickly:
+        with suppress(ValueError):
+            return _read_directly(path, text, document)
     from pydantic import ValidationError
 
     from pytest_gpuflaky.quarantine.schema import RegistryFile
@@ -82,6 +87,20 @@ def parse_registry(path: Path, text: str) -> Registry:
         raise InputError(_explain(path, text, error.errors()[0])) from None
     entries = tuple(table.entry() for table in file.quarantine)
     return Registry(path, entries, file.issue_url, file.budget, text)
+
+
+def _read_directly(path: Path, text: str, document: dict[str, Any]) -> Registry:
+    """With the same readers as the models in `schema`."""
+    tables = document.get("quarantine", [])
+    if not isinstance(tables, list):
+        raise ValueError("not an array")
+    return Registry(
+        path,
+        tuple(map(read_entry, tables)),
+        read_issue_url(document["issue_url"]) if "issue_url" in document else None,
+        read_budget(document["budget"]) if "budget" in document else None,
+        text,
+    )
 
 
 def _parse_toml(path: Path, text: str) -> dict[str, Any]:

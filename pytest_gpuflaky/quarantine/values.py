@@ -4,9 +4,11 @@ import difflib
 import re
 from collections.abc import Collection, Iterable, Mapping
 from datetime import date, datetime, timezone
+from functools import cache
 
 # In TOML's and Python's ordinary strings, "tests\test_a.py" holds a tab. No node id does.
 _SWALLOWED_BACKSLASHES = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r", "\b": r"\b", "\f": r"\f"})
+_TIDY_TEST = re.compile(r"[\w*][\w*.-]*(?:/[\w*][\w*.-]*)*(?:(?:::[\w*]+)+(?:\[[ -~]*\])?)?")
 _ISSUE_NUMBER = re.compile(r"(?P<project>[\w.-]+(?:/[\w.-]+)+)? *#? *(?P<number>[0-9]+)")
 _DATE = re.compile(r"([0-9]{4})[-/.]([0-9]{1,2})[-/.]([0-9]{1,2})(?:[T ][0-9:.+Z-]+)?")
 
@@ -59,6 +61,8 @@ def read_test(value: object) -> str:
     """A node id, prefix or pattern. What stands between a parameter's brackets is left as it is."""
     if not isinstance(value, str):
         raise ValueError(f"expected a node id in quotes, not {value!r}")
+    if _TIDY_TEST.fullmatch(value):
+        return value
     path, _, rest = value.strip().translate(_SWALLOWED_BACKSLASHES).partition("::")
     names, bracket, parameters = rest.partition("[")
     folders = [part.strip() for part in path.replace("\\", "/").split("/")]
@@ -82,10 +86,15 @@ def read_issue(value: object) -> str | None:
 
 
 def read_errors(value: object) -> tuple[str, ...]:
+    return _selectors(read_words(value))
+
+
+@cache
+def _selectors(typed: tuple[str, ...]) -> tuple[str, ...]:
     from pytest_gpuflaky.errors.selectors import normalise_selector
 
-    words = [word.strip() for words in read_words(value) for word in words.split(",")]
-    return tuple(dict.fromkeys(map(normalise_selector, words)))
+    words = [word.strip() for words in typed for word in words.split(",")]
+    return tuple(sorted(set(map(normalise_selector, words))))
 
 
 def read_date(value: object) -> date:

@@ -1,6 +1,7 @@
 """The registry as people type it."""
 
 import json
+import re
 from datetime import date
 from pathlib import Path
 
@@ -31,7 +32,9 @@ def registry_text(**keys):
 
 
 def only_entry(text):
-    [entry] = parse_registry(Path("gpuflaky.toml"), text).entries
+    registry = parse_registry(Path("gpuflaky.toml"), text)
+    assert parse_registry(registry.path, text, quickly=True) == registry
+    [entry] = registry.entries
     return entry
 
 
@@ -125,6 +128,8 @@ def test_a_bad_file_is_named_with_the_place_and_left_untouched(tmp_path, text, e
     assert str(raised.value).startswith(str(path))
     assert expected in str(raised.value)
     assert path.read_bytes() == content
+    with pytest.raises(InputError, match=re.escape(expected)):
+        load_registry(path)
 
 
 def test_an_oversized_file_and_a_folder_are_refused(tmp_path):
