@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from pytest_gpuflaky.cli.listing import format_option
 from pytest_gpuflaky.cli.project import project_settings, registry_option
 from pytest_gpuflaky.quarantine.entry import Entry
 from pytest_gpuflaky.quarantine.importers.importing import Harvest, merge, read_files
@@ -17,9 +18,7 @@ from pytest_gpuflaky.settings import Settings
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @click.option("--issue", metavar="REF", default="", help="The issue for entries that name none.")
 @click.option("--reason", metavar="TEXT", default="", help="The reason for entries that give none.")
-@click.option(
-    "--format", "output_format", type=click.Choice(["text", "json"], case_sensitive=False), default="text"
-)
+@format_option
 @registry_option
 def import_command(
     files: tuple[str, ...], issue: str, reason: str, output_format: str, registry: str | None

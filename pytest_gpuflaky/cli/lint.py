@@ -6,6 +6,7 @@ from pytest_gpuflaky.lint.checking import check_files, plan
 from pytest_gpuflaky.lint.configuration import Flags
 from pytest_gpuflaky.lint.rules import Finding, Rule, rules_named
 from pytest_gpuflaky.report.escaping import annotation, json_text, plain_line
+from pytest_gpuflaky.report.findings import counted
 
 
 def _rules(context: click.Context, parameter: click.Parameter, words: tuple[str, ...]) -> frozenset[Rule]:
@@ -60,7 +61,7 @@ def lint_command(
     else:
         if findings:
             click.echo("\n".join(map(_as_annotation if output_format == "github" else _as_text, findings)))
-        click.echo(f"{_counted(len(findings), 'finding')} in {_counted(len(tasks), 'file')}.", err=True)
+        click.echo(f"{counted(len(findings), 'finding')} in {counted(len(tasks), 'file')}.", err=True)
     raise SystemExit(1 if findings else 0)
 
 
@@ -78,7 +79,3 @@ def _as_annotation(finding: Finding) -> str:
         col=finding.column,
         title=finding.rule,
     )
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

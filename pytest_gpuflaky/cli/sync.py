@@ -8,6 +8,7 @@ from functools import partial
 
 import click
 
+from pytest_gpuflaky.cli.listing import format_option, say, warn
 from pytest_gpuflaky.cli.project import history_option, project_settings, registry_option
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.quarantine.links import Links
@@ -34,9 +35,7 @@ from pytest_gpuflaky.settings import Settings
 @click.command("sync")
 @click.option("--write", is_flag=True, help="File the missing issues, and store new and moved links.")
 @click.option("--api-url", metavar="URL", help="The tracker's API. Default: the usual one for issue_url.")
-@click.option(
-    "--format", "output_format", type=click.Choice(["text", "json"], case_sensitive=False), default="text"
-)
+@format_option
 @registry_option
 @history_option
 def sync_command(
@@ -55,13 +54,13 @@ def sync_command(
         links = Links(settings.root, loaded.issue_url)
         address = find_address(links.template, api_url, os.environ)
         token = find_token(address, os.environ)
-        with closing(Client(address.api, token, on_wait=_tell)) as client:
+        with closing(Client(address.api, token, on_wait=warn)) as client:
             tracker = Tracker(address, client)
             comparison = Comparison(tracker, links)
             for change in _write(settings, tracker, comparison, bool(token)) if write else ():
                 changes.append(change)
                 if output_format == "text":
-                    click.echo(plain_line(f"{change.action} {change.issue} for {', '.join(change.tests)}"))
+                    say(f"{change.action} {change.issue} for {', '.join(change.tests)}")
             rows = [comparison.row(entry) for entry in load_registry(settings.registry).entries]
     if output_format == "json":
         click.echo(json_text({"entries": list(map(_as_data, rows)), "changes": changes}))
@@ -74,7 +73,7 @@ def _write(settings: Settings, tracker: Tracker, comparison: Comparison, has_tok
     with one_writer(settings.registry):
         entries = load_registry(settings.registry).entries
         if needy := lacking_issues(entries):
-            records = load_records([settings.history] if settings.history else [], on_problem=_tell)
+            records = load_records([settings.history] if settings.history else [], on_problem=warn)
             causes = find_causes(needy, entries, records)
             if not has_token and not all(cause.issue for cause in causes):
                 raise InputError(f"To file issues, set GPUFLAKY_TOKEN to a token for {tracker.address.api}.")
@@ -84,10 +83,6 @@ def _write(settings: Settings, tracker: Tracker, comparison: Comparison, has_tok
         yield from follow_moves(
             map(comparison.row, load_registry(settings.registry).entries), settings.registry
         )
-
-
-def _tell(message: str) -> None:
-    click.echo(plain_line(message), err=True)
 
 
 def _as_data(row: Row) -> dict[str, object]:

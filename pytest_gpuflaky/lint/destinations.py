@@ -31,7 +31,7 @@ BACKEND = Role(
     calls=re.compile(r"\w*(?:process_group|collective_group|backend)|new_(?:sub)?groups?|Backend"),
 )
 
-_ASKS_AVAILABILITY = re.compile(r"availab|device_count|(?:has|have|with)_?(?:cuda|gpu|nccl)", re.IGNORECASE)
+_ASKS_AVAILABILITY = re.compile(r"availab|cuda|(?:has|have)_?(?:gpu|nccl)", re.IGNORECASE)
 _GATES = frozenset({"skipif", "skipIf", "skipUnless", "xfail"})
 _SKIPS = frozenset({"skip", "skipTest", "SkipTest", "xfail"})
 _LOOKUPS = frozenset({"get", "getattr", "getenv", "pop", "setdefault"})

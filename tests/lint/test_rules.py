@@ -101,6 +101,7 @@ def test_a_hard_wired_device_is_found_once_in_either_mode(lint, rule, code):
         "match kind:\n    case 'cuda': pass",
         "dist.get_backend() == 'nccl'",
         "device = torch.device('cuda' if torch.cuda.is_available() else 'cpu')",
+        "backend = 'nccl' if kind == 'cuda' else 'hccl'",
         "torch.version.cuda",
         "torch.backends.cuda.matmul.allow_tf32 = True",
         "try: pass\nexcept torch.cuda.OutOfMemoryError: pass",

@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
+from pytest_gpuflaky.problems import InputError
+
 MAX_SOURCE_BYTES = 8 * 2**20
 _BLOCK_FIELDS = ("body", "handlers", "cases", "orelse", "finalbody")
 _FOREIGN_FOLDERS = frozenset(
@@ -125,10 +127,14 @@ def inner_statements(statement: ast.AST) -> list[ast.AST]:
 
 def python_files(folder: Path) -> Iterator[Path]:
     """Not those of virtual or conda environments inside it. Folder links are not followed."""
-    for parent, folders, files in os.walk(folder):
+    for parent, folders, files in os.walk(folder, onerror=_refuse_folder):
         folders[:] = sorted(name for name in folders if not _is_foreign(parent, name))
         paths = (Path(parent, name) for name in sorted(files) if name.endswith(".py"))
         yield from filter(os.path.isfile, paths)
+
+
+def _refuse_folder(error: OSError) -> None:
+    raise InputError(f"{error.filename} cannot be read: {error.strerror}. Name the other folders instead.")
 
 
 def _is_foreign(parent: str, name: str) -> bool:

@@ -52,7 +52,10 @@ class Skip:
 
 
 def may_have_skips(text: str) -> bool:
-    return any(word in text for word in ("skip", "Skip", "xfail"))
+    uses_a_framework = "pytest" in text or "unittest" in text
+    return "skipTest" in text or (
+        uses_a_framework and any(word in text for word in ("skip", "Skip", "xfail"))
+    )
 
 
 def unconditional_skips(source: PythonSource) -> list[Skip]:
