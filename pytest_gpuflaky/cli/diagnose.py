@@ -1,0 +1,126 @@
+"""`gpuflaky diagnose`."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import click
+
+from pytest_gpuflaky.cli.diff import format_option
+from pytest_gpuflaky.cli.project import history_option, project_settings
+from pytest_gpuflaky.diagnose.statistics import DEFAULT_RUNS, MIN_RUNS
+from pytest_gpuflaky.problems import InputError
+from pytest_gpuflaky.process import family
+from pytest_gpuflaky.report.escaping import json_text, plain_line
+
+UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+LOG_INTERVAL_SECONDS = 30
+
+
+def _seconds(context: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d*\.?\d+) ?(s|m|min|h|)", text.strip().lower())
+    if not match or not 0 < float(match[1]) < math.inf:
+        raise click.BadParameter(f"expected a time above 0, such as 90, 15m or 2h, not {text!r}")
+    return float(match[1]) * UNITS[match[2]]
+
+
+@click.command("diagnose")
+@click.argument("test")
+@click.argument("pytest_arguments", nargs=-1, type=click.UNPROCESSED, metavar="[-- PYTEST_ARGUMENTS]")
+@click.option(
+    "--env",
+    "variables",
+    metavar="NAME=A,B",
+    multiple=True,
+    help="Compare these values of a variable; the word unset removes it. Repeat for every combination.",
+)
+@click.option("--launcher", metavar="COMMAND", help='Run each attempt under this, as in "mpirun -n 2".')
+@click.option(
+    "--budget",
+    metavar="TIME",
+    default="10m",
+    show_default=True,
+    callback=_seconds,
+    help="Stop after this long.",
+)
+@click.option(
+    "--timeout",
+    metavar="TIME",
+    callback=_seconds,
+    help="Deadline for one test. Default: 10 x its slowest pass, or half the budget; at least 30 s.",
+)
+@click.option(
+    "--runs",
+    metavar="N",
+    type=click.IntRange(min=MIN_RUNS),
+    default=DEFAULT_RUNS,
+    show_default=True,
+    help="Repeat each experiment at most this often.",
+)
+@click.option("--no-sanitizer", is_flag=True, help="Do not run compute-sanitizer.")
+@history_option
+@format_option
+def diagnose_command(
+    test: str,
+    pytest_arguments: tuple[str, ...],
+    variables: tuple[str, ...],
+    launcher: str | None,
+    budget: float,
+    timeout: float | None,
+    runs: int,
+    no_sanitizer: bool,
+    history: str | None,
+    output_format: str,
+) -> None:
+    """Find why a test fails, by experiments in fresh processes.
+
+    TEST is a node id. It is repeated with and without blocking launches, after the tests that ran before it,
+    and under compute-sanitizer, until the evidence is clear. Ctrl-C gives the result so far. Exits 0 only if
+    the failure could not be reproduced and nothing was found.
+    """
+    if not family.AVAILABLE:
+        raise InputError("gpuflaky diagnose runs only on Linux.")
+    from pytest_gpuflaky.diagnose.commands import Commands, parse_launcher
+    from pytest_gpuflaky.diagnose.inquiry import Request, diagnose
+    from pytest_gpuflaky.diagnose.modes import parse_modes
+    from pytest_gpuflaky.diagnose.rendering import diagnosis_blocks
+    from pytest_gpuflaky.report.document import as_markdown, as_text
+
+    commands = Commands(parse_launcher(launcher), pytest_arguments)
+    request = Request(test, commands, parse_modes(variables), runs, budget, timeout, not no_sanitizer)
+    settings = project_settings(history=history)
+    with _progress() as progress:
+        diagnosis = diagnose(request, settings, progress)
+    if output_format == "json":
+        click.echo(json_text(diagnosis))
+    else:
+        click.echo(
+            (as_text if output_format == "text" else as_markdown)(diagnosis_blocks(diagnosis)), nl=False
+        )
+    raise SystemExit(1 if diagnosis.has_findings else 0)
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[str, int], None]]:
+    """One changing line on a terminal; in a log, a line now and then."""
+    from tqdm import tqdm
+
+    tqdm.monitor_interval = 0  # Its thread would make starting processes unsafe.
+    layout = "{elapsed}, {n} runs done; now: {desc}"
+    live = os.isatty(2)
+    with tqdm(bar_format=layout, leave=False, miniters=0, delay=0 if live else math.inf) as bar:
+        logged = 0.0
+
+        def show(activity: str, runs: int) -> None:
+            nonlocal logged
+            bar.set_description_str(plain_line(activity), refresh=False)
+            bar.update(runs - bar.n)
+            if not live and bar.format_dict["elapsed"] >= logged + LOG_INTERVAL_SECONDS:
+                logged = bar.format_dict["elapsed"]
+                click.echo(str(bar), err=True)
+
+        yield show

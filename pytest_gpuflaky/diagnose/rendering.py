@@ -1,0 +1,111 @@
+"""Lay out a diagnosis or a list of changes, for the terminal and for Markdown alike."""
+
+from collections.abc import Iterator, Sequence
+
+from pytest_gpuflaky.diagnose.diagnosis import Diagnosis, Evidence, Failure
+from pytest_gpuflaky.diagnose.drift import Change
+from pytest_gpuflaky.diagnose.sanitizer import Check
+from pytest_gpuflaky.report.document import Block, Bullets, Code, Heading, Listing, Paragraph, Span, Table
+from pytest_gpuflaky.report.escaping import shorten
+
+MAX_LISTED = 20
+MAX_CHARACTERS = 200
+
+
+def diagnosis_blocks(diagnosis: Diagnosis) -> Iterator[Block]:
+    yield Heading([f"{diagnosis.verdict}:", Code(diagnosis.test)], level=1)
+    yield Paragraph(
+        [diagnosis.summary, "" if diagnosis.p_value is None else f"(p = {diagnosis.p_value:.2g})"]
+    )
+    for warning in diagnosis.warnings:
+        yield Paragraph(["WARNING:", warning])
+    if diagnosis.stopped:
+        yield Paragraph([f"Stopped early: {diagnosis.stopped}."])
+    if diagnosis.culprits:
+        yield Heading(["Culprits"])
+        yield _some([[Code(culprit)] for culprit in diagnosis.culprits])
+    if diagnosis.experiments:
+        yield Heading(["Experiments"])
+        yield Table(["Experiment", "Failed", "Rate", "95% interval"], list(map(_row, diagnosis.experiments)))
+    if failures := [_failure(e, failure) for e in diagnosis.experiments for failure in e.failures]:
+        yield _some(failures)
+    if diagnosis.sanitizer:
+        yield from _sanitizer(diagnosis.sanitizer)
+    if drift := diagnosis.drift:
+        yield Heading(["Drift"])
+        good, bad = (f"({run.run_id}, {run.started_at})" for run in (drift.good, drift.bad))
+        yield Paragraph([f"From the last good run {good} to the first bad one {bad}:"])
+        yield from change_blocks(drift.changes)
+    if diagnosis.notes:
+        yield Heading(["Notes"])
+        yield _some([[note] for note in diagnosis.notes])
+    yield from _commands(diagnosis)
+    yield Paragraph([f"{diagnosis.runs} run{'s' * (diagnosis.runs != 1)} in {diagnosis.seconds:.0f} s."])
+
+
+def change_blocks(changes: Sequence[Change]) -> Iterator[Block]:
+    if not changes:
+        yield Paragraph(["Nothing that the records hold has changed."])
+    for title, related in (("GPU-related", True), ("Other", False)):
+        if rows := [_change(change) for change in changes if change.gpu_related == related]:
+            yield Table([title, "Good", "Bad"], rows)
+
+
+def _change(change: Change) -> list[Span]:
+    absent = {"package": "not installed", "variable": "unset"}.get(change.kind, "unknown")
+    good, bad = (absent if value is None else Code(value or '""') for value in (change.good, change.bad))
+    return [Code(change.name) if change.kind in ("package", "variable") else change.name, good, bad]
+
+
+def _row(evidence: Evidence) -> list[Span]:
+    low, high = evidence.interval
+    name = evidence.name + ("" if evidence.in_force else " (NOT IN FORCE)")
+    if evidence.rate is None:
+        return [name, "no result", "", ""]
+    return [name, f"{evidence.failed} of {evidence.runs}", f"{evidence.rate:.0%}", f"{low:.0%} to {high:.0%}"]
+
+
+def _failure(evidence: Evidence, failure: Failure) -> list[Span]:
+    spans: list[Span] = [
+        f"{evidence.name}, {failure.count}x:",
+        Code(shorten(failure.message, MAX_CHARACTERS)),
+    ]
+    if failure.ranks:
+        fates: dict[str, list[str]] = {}
+        for rank in failure.ranks:
+            fates.setdefault(rank.outcome, []).append(str(rank.rank))
+        spans.append(
+            "(" + "; ".join(f"rank {', '.join(ranks)} {fate}" for fate, ranks in fates.items()) + ")"
+        )
+    return [*spans, "Log:", Code(failure.log)] if failure.log else spans
+
+
+def _sanitizer(checks: list[Check]) -> Iterator[Block]:
+    yield Heading(["compute-sanitizer"])
+    rows: list[list[Span]] = [[c.tool, c.status, c.test.replace("_", " "), Code(c.log or "")] for c in checks]
+    yield Table(["Tool", "Result", "Test", "Log"], rows)
+    for check in checks:
+        items: list[list[Span]] = [[f"{check.tool}: {check.note}"]] if check.note else []
+        for finding in check.findings:
+            kernel: list[Span] = (
+                ["in", Code(shorten(finding.kernel, MAX_CHARACTERS))] if finding.kernel else []
+            )
+            source: list[Span] = ["at", Code(finding.source)] if finding.source else []
+            items.append([f"{check.tool}: {finding.kind}", *kernel, *source, f"({finding.count:,}x)"])
+        if items:
+            yield _some(items)
+
+
+def _commands(diagnosis: Diagnosis) -> Iterator[Block]:
+    commands = [(evidence.name, evidence.command) for evidence in diagnosis.experiments]
+    commands += [(check.tool, check.command) for check in diagnosis.sanitizer]
+    if commands:
+        yield Heading(["Commands"])
+    for name, command in commands:
+        yield Paragraph([f"{name}:"])
+        yield Listing(command)
+
+
+def _some(items: list[list[Span]]) -> Bullets:
+    rest = [[f"and {len(items) - MAX_LISTED:,} more; --format json lists all"]] * (len(items) > MAX_LISTED)
+    return Bullets([*items[:MAX_LISTED], *rest])

@@ -1,0 +1,166 @@
+"""From an investigation's evidence to its verdict. The first rule that matches wins."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pytest_gpuflaky.diagnose.investigation import Investigation
+from pytest_gpuflaky.diagnose.model import Series, describe_mode
+from pytest_gpuflaky.diagnose.modes import contrast, deciding_variables
+from pytest_gpuflaky.diagnose.statistics import MIN_RUNS, blocking_harms, fails_more, p_value, rate_ruled_out
+
+Verdict = Literal[
+    "hardware",
+    "mode-dependent",
+    "victim",
+    "polluter",
+    "broken",
+    "race",
+    "flaky",
+    "not-reproduced",
+    "inconclusive",
+]
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    verdict: Verdict
+    summary: str
+    culprits: tuple[str, ...] = ()
+    p_value: float | None = None
+    witness: Series | None = None
+    """The experiment that shows the failure best."""
+
+
+def conclude(found: Investigation) -> Conclusion:
+    for rule in (_hardware, _mode, _victim, _no_evidence, _never_fails, _polluter, _broken, _blocking):
+        if conclusion := rule(found):
+            return conclusion
+    return _flaky(found)
+
+
+def _alone(found: Investigation) -> list[Series]:
+    return [series for series in (found.plain, found.blocking, *found.modes) if series.runs]
+
+
+def _hardware(found: Investigation) -> Conclusion | None:
+    for series in _alone(found):
+        for seen in series.failed:
+            if seen.error and seen.error.category == "hardware":
+                summary = f"The error blames the card ({seen.error.label}). Run gpuflaky doctor."
+                return Conclusion("hardware", summary, witness=series)
+    return None
+
+
+def _mode(found: Investigation) -> Conclusion | None:
+    if extremes := contrast(found.modes):
+        worst, best = extremes
+        summary = f"It failed {worst.tally} runs with {worst.name}, and {best.tally} with {best.name}."
+        deciding = deciding_variables(found.modes)
+        if deciding and set(deciding) != set(worst.experiment.mode):
+            summary += f" The failing modes share {describe_mode(deciding)}."
+        return Conclusion("mode-dependent", summary, p_value=p_value(worst, best), witness=worst)
+    if any(series.overwritten for series in found.series):
+        summary = "A value given with --env was not in force in the test, so that mode was never tested."
+        return Conclusion("inconclusive", summary)
+    return None
+
+
+def _victim(found: Investigation) -> Conclusion | None:
+    order, guilty = found.order, found.order.guilty
+    if guilty is None:
+        return None
+    summary = f"It failed {found.plain.tally} runs alone, and {guilty.tally} {guilty.name}."
+    if not order.minimal:
+        summary += " The search was cut short, so some of the tests named may be innocent."
+    if ruiner := guilty.failed[0].ruined_by:
+        summary += f" {ruiner} leaves the CUDA context ruined."
+    return Conclusion("victim", summary, order.culprits, p_value(guilty, found.plain), guilty)
+
+
+def _no_evidence(found: Investigation) -> Conclusion | None:
+    if _alone(found):
+        return None
+    void = [seen for series in found.series for seen in series.void]
+    if not void:
+        return Conclusion("inconclusive", "No run finished.")
+    what = "was skipped" if void[0].status == "skipped" else "never ran"
+    return Conclusion("inconclusive", f"The test {what}: {void[0].message}")
+
+
+def _never_fails(found: Investigation) -> Conclusion | None:
+    if any(series.failures for series in _alone(found)):
+        return None
+    passes = max(series.runs for series in (found.plain, *found.modes))
+    summary = (
+        f"It passed all {passes} runs alone, which rules out a failure rate of "
+        f"{rate_ruled_out(passes):.1%} or more (95% confidence)."
+    )
+    worst = max(found.order.series, key=lambda series: series.failures, default=None)
+    if worst and worst.failures:
+        summary += f" It failed {worst.tally} runs {worst.name}: too few to blame the order."
+        return Conclusion("inconclusive", summary, witness=worst)
+    return Conclusion("inconclusive" if found.stopped else "not-reproduced", summary)
+
+
+def _polluter(found: Investigation) -> Conclusion | None:
+    """With blocking launches an error is raised at its launch, so a test that still passes has caught it."""
+    blocking = found.blocking
+    failures = [*found.plain.failed, *blocking.failed]
+    if blocking.failures < 2 or not blocking.blocking_as_asked:
+        return None
+    if any(seen.kind != "ruined_context" for seen in failures):
+        return None
+    summary = (
+        f"It passes, but left its CUDA context ruined in {blocking.tally} runs with blocking launches, so it "
+        "catches its own error. If that is on purpose, mark it gpu_isolated."
+    )
+    return Conclusion("polluter", summary, witness=found.plain)
+
+
+def _broken(found: Investigation) -> Conclusion | None:
+    group = _alone(found)
+    runs = sum(series.runs for series in group)
+    if runs < MIN_RUNS or any(series.failures < series.runs for series in group):
+        return None
+    both = found.plain.runs and found.blocking.runs and found.blocking.blocking_as_asked
+    how = ", with and without blocking launches" if both else ""
+    if all(seen.kind == "timed_out" for series in group for seen in series.failed):
+        summary = f"It reached its deadline in all {runs} runs{how}. If it is only slow, raise --timeout."
+    else:
+        summary = f"It failed all {runs} runs{how}."
+    return Conclusion("broken", summary, witness=group[0])
+
+
+def _blocking(found: Investigation) -> Conclusion | None:
+    plain, blocking = found.plain, found.blocking
+    if not (plain.blocking_as_asked and blocking.blocking_as_asked):
+        return None
+    if fails_more(plain, blocking):
+        summary = f"It failed {_both_rates(found)}. Look for a missing stream synchronisation."
+        return Conclusion("race", summary, p_value=p_value(plain, blocking), witness=plain)
+    if blocking_harms(plain, blocking):
+        summary = f"Blocking launches break it: it failed {_both_rates(found)}."
+        return Conclusion("mode-dependent", summary, p_value=p_value(blocking, plain), witness=blocking)
+    return None
+
+
+def _flaky(found: Investigation) -> Conclusion:
+    group, plain, blocking = _alone(found), found.plain, found.blocking
+    worst = max(group, key=lambda series: series.failures)
+    failures, runs = sum(series.failures for series in group), sum(series.runs for series in group)
+    if failures == runs or (found.stopped and not blocking.failures):
+        summary = f"It failed {failures} of {runs} runs: too few to tell why."
+        return Conclusion("inconclusive", summary, witness=worst)
+    if found.modes:
+        summary = f"It failed {failures} of {runs} runs, and no mode is significantly worse."
+    elif blocking.runs and plain.blocking_as_asked and blocking.blocking_as_asked:
+        summary = f"It failed {_both_rates(found)}, which is no significant difference."
+    else:
+        return Conclusion("flaky", f"It failed {failures} of {runs} runs.", witness=worst)
+    if plain.failures and not blocking.failures:
+        summary += " A rare race would look the same; raise --runs to tell."
+    return Conclusion("flaky", summary, p_value=p_value(plain, blocking), witness=worst)
+
+
+def _both_rates(found: Investigation) -> str:
+    return f"{found.plain.tally} runs without blocking launches and {found.blocking.tally} with them"
