@@ -56,20 +56,19 @@ class Publishing:
         return replace(record, notices=[*record.notices, *self._problems])
 
     @contextmanager
-    def _writing(self, what: str, path: Path, cure: str = "") -> Iterator[None]:
+    def _trying(self, task: str, cure: str = "") -> Iterator[None]:
         try:
             yield
-        except (OSError, SyntaxError) as error:  # An XML ParseError is a SyntaxError.
+        except Exception as error:  # Even a bug here must not cost the run its result.
             reason = getattr(error, "strerror", None) or error
-            self._problems.append(Notice(f"Could not write {what} to {path}: {reason}.{cure}"))
+            self._problems.append(Notice(f"Could not {task}: {reason}.{cure}"))
 
     def _keep_history(self, record: RunRecord) -> None:
         folder = self._settings.history
         if folder is None or self._config.option.collectonly:
             return
-        with self._writing(
-            "the history", folder, " Set --gpuflaky-history to a writable folder, or to none."
-        ):
+        cure = " Set --gpuflaky-history to a writable folder, or to none."
+        with self._trying(f"keep the history in {folder}", cure):
             store_record(record, folder)
             today = datetime.now(timezone.utc).date()
             prune(folder, self._settings.history_days, today, lambda old: self._evidence_among(old, today))
@@ -86,7 +85,7 @@ class Publishing:
         path = self._settings.json
         if path is None:
             return
-        with self._writing("the run record", path):
+        with self._trying(f"write the run record to {path}"):
             write_record(record, path)
             if record.rank is not None and path.is_file():  # Ranks are usually all given the same path.
                 write_record(record, path.with_name(f"{path.stem}.rank{record.rank}{path.suffix}"))
@@ -97,7 +96,7 @@ class Publishing:
             return
         from pytest_gpuflaky.report.junit import amend_junit
 
-        with self._writing("the GPU verdicts", path):
+        with self._trying(f"add the GPU verdicts to {path}"):
             amend_junit(path, record.tests, lambda nodeid: internals.junit_identity(self._config, nodeid))
 
     def _write_job_summary(self, record: RunRecord) -> None:
@@ -107,7 +106,7 @@ class Publishing:
         from pytest_gpuflaky.report.findings import findings_in
         from pytest_gpuflaky.report.github import append_summary
 
-        with self._writing("the job summary", Path(path)):
+        with self._trying(f"write the job summary to {path}"):
             append_summary(Path(path), record, findings_in(record.tests))
 
     def _show(self, in_full: bool) -> None:

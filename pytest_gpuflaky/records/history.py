@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_gpuflaky.problems import InputError
-from pytest_gpuflaky.records.model import FORMAT_VERSION, RunRecord
+from pytest_gpuflaky.records.model import FORMAT_VERSION, OUTCOME_LETTERS, RunRecord
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter, ValidationError
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 MAX_RECORD_BYTES = 256 * 1024 * 1024
 _START = re.compile(rb'"started_at"\s*:\s*"([^"]{1,64})"')
 _HEAD_BYTES = 512
+_LETTERS = set(OUTCOME_LETTERS.values())
 _NEVER = datetime.max.replace(tzinfo=timezone.utc)
 
 
@@ -69,8 +70,9 @@ def read_record(path: Path) -> RunRecord:
         parse_time(record.started_at)
     except (ValueError, OverflowError):
         raise InputError(_no_record(path, "started_at", "expected an ISO 8601 time")) from None
-    if any(len(process.nodeids) != len(process.outcomes) for process in record.processes):
-        raise InputError(_no_record(path, "processes", "expected one outcome for each node id"))
+    for process in record.processes:
+        if len(process.nodeids) != len(process.outcomes) or not set(process.outcomes) <= _LETTERS:
+            raise InputError(_no_record(path, "processes", "expected one outcome letter for each node id"))
     return record
 
 

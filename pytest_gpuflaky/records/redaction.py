@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from pytest_gpuflaky.gpu.environment import looks_secret
 from pytest_gpuflaky.gpu.model import Environment
-from pytest_gpuflaky.records.model import ProcessOrder, RunRecord, TestRecord
+from pytest_gpuflaky.records.model import ProcessOrder, QuarantineNote, RunRecord, TestRecord
 from pytest_gpuflaky.retry.attempt import Attempt, SourceLine
 
 MASK = "***"
 # Shorter values, such as TOKEN_COUNT=1, would blank out ordinary text.
 SHORTEST_SECRET = 6
+LONG_SECRET = 12
 
 _URL_LOGIN = r"(?<=://)[^\s/@'\"]{1,512}(?=@)"
 _KNOWN_TOKENS = (
@@ -19,7 +20,7 @@ _KNOWN_TOKENS = (
     r"|(?:AKIA|ASIA)[A-Z0-9]{16}\b|xox[abprs]-[\w-]{20,}|sk-[\w-]{32,}|nvapi-[\w-]{32,}|pypi-[\w-]{50,})"
     r"|(?<=Bearer )[\w.~+/=-]{16,}"
 )
-_ASSIGNMENT = r"""(?<![\w-])([\w-]{1,80})(=|['"]?(?:: ?| ?= ?)['"])(?=([^\s'"&,;)]{8,512}))"""
+_ASSIGNMENT = r"""(?<![\w-])([\w-]{1,80})(=|['"]?(?:: ?| {0,16}= ?)['"])(?=([^\s'"&,;)]{8,512}))"""
 
 
 class Redactor:
@@ -30,11 +31,13 @@ class Redactor:
         self._secrets = sorted(
             (form for form in forms if len(form) >= SHORTEST_SECRET), key=len, reverse=True
         )
+        # MAX_TOKENS=131072 or AUTH=default must not rename a test, which would then lose its history.
+        self._distinctive = [
+            s for s in self._secrets if len(s) >= LONG_SECRET or not (s.isalpha() or s.isdigit())
+        ]
 
     def text(self, text: str) -> str:
-        if not text:
-            return text
-        return _mask_assignments(re.sub(f"{_URL_LOGIN}|{_KNOWN_TOKENS}", MASK, self._values(text)))
+        return text and _mask_patterns(_mask(text, self._secrets))
 
     def record(self, record: RunRecord) -> RunRecord:
         return replace(
@@ -48,21 +51,15 @@ class Redactor:
             notices=[replace(notice, text=self.text(notice.text)) for notice in record.notices],
         )
 
-    def nodeid(self, nodeid: str) -> str:
-        """Only parameters can hold a secret. PASSWORD=postgres must not rename test_postgres.py."""
+    def _nodeid(self, nodeid: str) -> str:
         name, bracket, parameters = nodeid.partition("[")
-        return name + bracket + self._values(parameters)
-
-    def _values(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, MASK)
-        return text
+        return name + bracket + _mask(parameters, self._distinctive)
 
     def _process(self, process: ProcessOrder) -> ProcessOrder:
-        joined = "\n".join(process.nodeids) if self._secrets else ""
-        if not any(secret in joined for secret in self._secrets):
+        joined = "\n".join(process.nodeids) if self._distinctive else ""
+        if not any(secret in joined for secret in self._distinctive):
             return process
-        return replace(process, nodeids=[self.nodeid(nodeid) for nodeid in process.nodeids])
+        return replace(process, nodeids=list(map(self._nodeid, process.nodeids)))
 
     def _environment(self, environment: Environment) -> Environment:
         variables = environment.variables.items()
@@ -72,15 +69,24 @@ class Redactor:
         )
 
     def _test(self, test: TestRecord) -> TestRecord:
-        name, note = test.nodeid.partition("[")[0] or " ", test.quarantine
         return replace(
             test,
-            nodeid=self.nodeid(test.nodeid),
-            reproduce=test.reproduce and name.join(map(self.text, test.reproduce.split(name))),
+            nodeid=self._nodeid(test.nodeid),
+            reproduce=test.reproduce and _mask_patterns(_mask(test.reproduce, self._distinctive)),
             attempts=tuple(map(self._attempt, test.attempts)),
             cause=self.text(test.cause),
-            quarantine=note and replace(note, test=self.nodeid(note.test), reason=self.text(note.reason)),
+            issue=test.issue and self.text(test.issue),
+            quarantine=test.quarantine and self._note(test.quarantine),
             location=self._line(test.location),
+        )
+
+    def _note(self, note: QuarantineNote) -> QuarantineNote:
+        return replace(
+            note,
+            test=self._nodeid(note.test),
+            reason=self.text(note.reason),
+            issue=note.issue and self.text(note.issue),
+            when=_mask(note.when, self._secrets),
         )
 
     def _attempt(self, attempt: Attempt) -> Attempt:
@@ -88,7 +94,9 @@ class Redactor:
         return replace(
             attempt,
             error=error
-            and replace(error, message=self.text(error.message), signature=self._values(error.signature)),
+            and replace(
+                error, message=self.text(error.message), signature=_mask(error.signature, self._distinctive)
+            ),
             message=self.text(attempt.message),
             traceback=self.text(attempt.traceback),
             blamed=self._line(attempt.blamed),
@@ -104,8 +112,15 @@ def redact(text: str, environ: Mapping[str, str]) -> str:
     return Redactor(environ).text(text)
 
 
-def _mask_assignments(text: str) -> str:
+def _mask(text: str, secrets: list[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, MASK)
+    return text
+
+
+def _mask_patterns(text: str) -> str:
     """Catch what this process's environment cannot: secrets of other machines, files and locals."""
+    text = re.sub(f"{_URL_LOGIN}|{_KNOWN_TOKENS}", MASK, text)
     pieces, position = [], 0
     for found in re.finditer(_ASSIGNMENT, text):
         name, separator, _ = found.groups()
@@ -116,7 +131,12 @@ def _mask_assignments(text: str) -> str:
             or name[0] == "-"
             or text.endswith(("?", "&"), 0, found.start())
         )
-        if is_data and found.start() >= position and looks_secret(name.replace("-", "_")):
+        if is_data and found.start() >= position and _names_secret(name):
             pieces += [text[position : found.start(3)], MASK]
             position = found.end(3)
     return "".join([*pieces, text[position:]])
+
+
+def _names_secret(name: str) -> bool:
+    # `KeyError: 'mask'` names an exception, and `key="query_states"` a dictionary's key.
+    return looks_secret(name) and not name.endswith("Error") and name not in ("key", "keys")

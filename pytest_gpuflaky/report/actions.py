@@ -55,13 +55,13 @@ def _for_finding(found: Finding, test: TestSummary, victim: Victim | None) -> Ac
         case "flaky" if found.is_likely_bug:
             return Action("likely_bug", nodeid, f"{found.meaning}. {rate} {error}", diagnose)
         case "flaky":
-            return Action("flaky", nodeid, f"{rate} {error}", diagnose if test.issue else found.next_step())
+            return Action("flaky", nodeid, f"{rate} {error}", found.add_command() or diagnose)
         case "inconclusive":
             return Action("inconclusive", nodeid, f"{found.explanation} {error}", diagnose)
         case "crashed":
             return Action("crashed", nodeid, f"{found.meaning}. {rate}", reproduce)
         case "polluter":
-            return Action("polluter", nodeid, f"{found.meaning}. {found.next_step()}.")
+            return Action("polluter", nodeid, f"{found.meaning}. {found.next_step}.")
     return None
 
 

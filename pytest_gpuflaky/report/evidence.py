@@ -15,6 +15,7 @@ from pytest_gpuflaky.records.history import find_records, read_record
 from pytest_gpuflaky.records.model import QuarantineNote, RunRecord
 
 RECORDS_FOR_SUITE_SIZE = 64
+NODEIDS_FOR_SUITE_SIZE = 500_000
 WHOLE_SUITE = 0.9
 
 
@@ -56,6 +57,10 @@ class Suite:
     def add(self, record: RunRecord) -> None:
         lists = [[test.nodeid for test in record.tests], *(process.nodeids for process in record.processes)]
         self._latest.append((record.environment.commit, record.collected, lists))
+        while sum(len(part) for _, _, own in self._latest for part in own) > NODEIDS_FOR_SUITE_SIZE:
+            if len(self._latest) == 1:
+                break
+            self._latest.popleft()
 
     def measure(self, entries: list[Entry], today: date) -> tuple[int, int, Counter[Entry]]:
         """The suite's size, how many of its tests are in quarantine, and how many each entry covers."""

@@ -60,9 +60,24 @@ class Finding:
 
     @property
     def explanation(self) -> str:
-        cause = self.test.cause.strip()
-        sentences = (self.meaning, count_attempts(self.test.attempts), cause[:1].upper() + cause[1:])
-        return " ".join(text if text.endswith(".") else text + "." for text in sentences if text)
+        cause = self.test.cause.strip().removesuffix(".")
+        return f"{self.meaning}." + (f" Cause: {cause}." if cause else "")
+
+    @property
+    def counts(self) -> str:
+        """As in "failed 1 of 2 without blocking launches, 0 of 1 with them". Empty for a lone attempt."""
+        attempts = self.test.attempts
+        if len(attempts) < 2:
+            return ""
+        plain, blocking = ([a for a in attempts if a.launch_blocking == wanted] for wanted in (False, True))
+        groups = (
+            (plain, "without blocking launches"),
+            (blocking, "with them" if plain else "with blocking launches"),
+        )
+        verb = "ruined the context in" if self.kind == "polluter" else "failed"
+        return f"{verb} " + ", ".join(
+            f"{sum(map(went_wrong, group))} of {len(group)} {words}" for group, words in groups if group
+        )
 
     @property
     def meaning(self) -> str:
@@ -75,11 +90,13 @@ class Finding:
             return f"It met a GPU error, and is reported as {self.test.outcome}"
         return _MEANINGS[self.kind]
 
-    def next_step(self, registry: str | None = None) -> str:
-        """`registry` is the path to pass to `gpuflaky add`, where that would not find it."""
+    @property
+    def next_step(self) -> str:
         diagnose = shlex.join(["gpuflaky", "diagnose", self.test.nodeid])
         if self.kind == "flaky":
-            return f"Follow it up in {self.test.issue}" if self.test.issue else self._add_command(registry)
+            if self.test.issue:
+                return f"Follow it up in {self.test.issue}"
+            return "File an issue. Then quarantine the test, with the issue's number or link for ISSUE:"
         if self.kind == "broken":
             place = "at the blamed line" if self.blamed else "that the command above reproduces"
             return f"Fix the fault {place}. To dig deeper: {diagnose}"
@@ -91,8 +108,13 @@ class Finding:
             return advice_for(self.error)
         return _STEPS.get(self.kind, diagnose)
 
-    def _add_command(self, registry: str | None) -> str:
-        words = ["gpuflaky", "add", self.test.nodeid]
+    def add_command(self, registry: str | None = None) -> str | None:
+        """Follows `next_step`. `registry` is for a file that the command would not find by itself."""
+        if self.kind != "flaky" or self.test.issue:
+            return None
+        from pytest_gpuflaky.quarantine.matching import literal_test
+
+        words = ["gpuflaky", "add", literal_test(self.test.nodeid)]
         if registry:
             words += ["--registry", registry]
         if self.error and self.error.code is not None:
@@ -148,18 +170,6 @@ def findings_in(tests: Iterable[TestRecord]) -> list[Finding]:
 
 def tally(findings: Iterable[Finding]) -> str:
     return ", ".join(f"{count} {kind}" for kind, count in Counter(found.kind for found in findings).items())
-
-
-def count_attempts(attempts: tuple[Attempt, ...]) -> str:
-    if len(attempts) < 2:
-        return ""
-    counts = []
-    for blocking, words in ((False, "without blocking launches"), (True, "with blocking launches")):
-        group = [attempt for attempt in attempts if attempt.launch_blocking == blocking]
-        if group:
-            counts.append(f"{sum(map(went_wrong, group))} of {len(group)} {words}")
-    verb = "failed" if any(attempt.outcome == "failed" for attempt in attempts) else "ruined the context"
-    return f"Attempts that {verb}: {', '.join(counts)}"
 
 
 def went_wrong(attempt: Attempt) -> bool:

@@ -18,7 +18,7 @@ from pytest_gpuflaky.report.document import (
     as_markdown,
     issue_link,
 )
-from pytest_gpuflaky.report.escaping import annotation, shorten
+from pytest_gpuflaky.report.escaping import annotation, printable, shorten
 from pytest_gpuflaky.report.findings import Finding, counted, place, tally
 from pytest_gpuflaky.report.terminal import run_totals
 
@@ -89,8 +89,10 @@ def _details(finding: Finding) -> Iterator[Block]:
     facts: list[list[Span]] = [["Card:", note] for note in finding.health]
     if finding.blamed:
         facts.append(["Blamed:" if finding.is_exact else "Surfaced:", Code(place(finding.blamed))])
-    if step := finding.next_step():
-        facts.append(["Next:", Code(step) if step.startswith("gpuflaky ") else step])
+    if finding.counts:
+        facts.append(["Attempts:", finding.counts])
+    if finding.next_step:
+        facts.append(["Next:", finding.next_step, Code(finding.add_command() or "")])
     yield Bullets(facts)
     if finding.test.reproduce:
         yield Listing(finding.test.reproduce)
@@ -125,13 +127,15 @@ def _annotate(level: str, finding: Finding, others: int, root: Path, workspace: 
     lines = [
         test.nodeid + (f" and {counted(others, 'other test')}" if others else ""),
         finding.explanation,
+        finding.counts and f"Attempts: {finding.counts}",
         test.reproduce and f"Reproduce: {test.reproduce}",
-        f"Next: {finding.next_step()}",
+        f"Next: {finding.next_step}",
+        finding.add_command(),
     ]
     position: dict[str, object] = {}
     for source in filter(None, (finding.blamed, test.location)):
         # GitHub counts paths from the top of the repository, which may lie above pytest's rootdir.
-        path, top = Path(os.path.realpath(root / source.path)), os.path.realpath(workspace)
+        path, top = Path(os.path.realpath(root / printable(source.path))), os.path.realpath(workspace)
         if path.is_relative_to(top):
             position = {"file": path.relative_to(top).as_posix(), "line": source.line}
             break

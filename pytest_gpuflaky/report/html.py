@@ -15,7 +15,7 @@ from pytest_gpuflaky.report.model import ACTION_TITLES, MARKS, Report
 
 PAGE = Path(__file__).with_name("page")
 TRACEBACK_CHARACTERS = 20_000
-MARK_CLASSES = {".": "pass", "r": "error", "F": "red", "f": "other", "s": "skip"}
+MARK_CLASSES = {".": "pass", "r": "error", "F": "red", "f": "other"}
 
 
 def as_html(report: Report) -> str:
@@ -57,4 +57,4 @@ def _printable(value: object) -> object:
 
 def _stretches(marks: str) -> list[tuple[str, int]]:
     """One element for each stretch of equal runs keeps a page of thousands of tests small."""
-    return [(MARK_CLASSES.get(mark, "skip"), len(list(group))) for mark, group in groupby(marks)]
+    return [(MARK_CLASSES[mark], len(list(group))) for mark, group in groupby(marks)]

@@ -39,10 +39,9 @@ ACTION_TITLES: dict[ActionKind, str] = {
 
 MARKS = {
     ".": "passed",
-    "r": "GPU error, not red",
-    "F": "GPU error or crash, red",
+    "r": "GPU error, retried or excused",
+    "F": "GPU error or crash, failed",
     "f": "other failure",
-    "s": "skipped",
 }
 """The letters of `TestSummary.recent`."""
 
@@ -115,7 +114,7 @@ class TestSummary:
     first_seen: str
     last_seen: str
     recent: str
-    """One of `MARKS` for each of its latest runs, oldest first."""
+    """One of `MARKS` for each of its latest runs, oldest first. Skips are left out."""
     retry_seconds: float
     issue: str | None
 

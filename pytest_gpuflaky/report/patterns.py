@@ -9,7 +9,7 @@ from typing import Literal
 from pytest_gpuflaky.records.rates import excess_p_value, wilson_interval
 from pytest_gpuflaky.report.digest import ABSENT, Digest, Run, Site
 from pytest_gpuflaky.report.findings import KINDS, Kind
-from pytest_gpuflaky.report.model import Cluster, Period, TestSummary, Victim
+from pytest_gpuflaky.report.model import MARKS, Cluster, Period, TestSummary, Victim
 
 DIMENSIONS: tuple[Literal["host", "card", "driver"], ...] = ("host", "card", "driver")
 RECENT_RUNS = 30
@@ -19,15 +19,15 @@ CLUSTER_FALSE_ALARM = 0.0501  # 5%, with room for rounding.
 TREND_P_VALUE = 0.01
 VICTIM_P_VALUE = 0.1
 
-_TO_MARKS = str.maketrans({"F": "f", "x": "s", "X": "."})
-_TO_BITS = str.maketrans(dict.fromkeys(".rFf", "1") | dict.fromkeys("s" + ABSENT, "0"))
+_TO_MARKS = str.maketrans({"F": "f", "s": ABSENT, "x": ABSENT, "X": "."})
+_TO_BITS = str.maketrans(dict.fromkeys(MARKS, "1") | {ABSENT: "0"})
 
 
 def marks_by_test(digest: Digest) -> dict[str, str]:
-    """For each test with a finding, one of `MARKS` for every run, or `ABSENT`."""
+    """For each test with a finding, one of `MARKS` for every run, or `ABSENT` where it did not run."""
     marks = {}
     for nodeid, column in digest.outcome_columns().items():
-        letters = bytearray(column.translate(_TO_MARKS), "ascii", "replace")
+        letters = bytearray(column.translate(_TO_MARKS), "ascii")
         for number, red in digest.tests[nodeid].red_by_run.items():
             letters[number] = ord("F" if red else "r")
         marks[nodeid] = letters.decode()
@@ -37,10 +37,11 @@ def marks_by_test(digest: Digest) -> dict[str, str]:
 def summarise_test(digest: Digest, nodeid: str, marks: str) -> TestSummary:
     history = digest.tests[nodeid]
     latest = history.latest.finding
-    failures, runs = len(history.red_by_run), len(marks) - marks.count(ABSENT) - marks.count("s")
+    ran = marks.replace(ABSENT, "")
+    failures, runs = len(history.red_by_run), len(ran)
     for number, (failed, attempts) in digest.repeats.get(nodeid, {}).items():
-        failures += failed - 1 if number in history.red_by_run else 0
-        runs += attempts - (marks[number] not in "s" + ABSENT)
+        failures += max(0, failed - 1) if number in history.red_by_run else 0
+        runs += attempts - (marks[number] != ABSENT)
     return TestSummary(
         nodeid=nodeid,
         verdict=latest.kind,
@@ -49,10 +50,10 @@ def summarise_test(digest: Digest, nodeid: str, marks: str) -> TestSummary:
         runs=runs,
         rate=failures / runs,
         interval=wilson_interval(failures, runs),
-        trend=_direction(marks.replace(ABSENT, "").replace("s", "")),
+        trend=_direction(ran),
         first_seen=digest.runs[min(history.red_by_run)].time,
         last_seen=digest.runs[max(history.red_by_run)].time,
-        recent=marks.replace(ABSENT, "")[-RECENT_RUNS:],
+        recent=ran[-RECENT_RUNS:],
         retry_seconds=history.retry_seconds,
         issue=latest.test.issue,
     )

@@ -7,7 +7,7 @@ from pytest_gpuflaky.records.model import RunRecord
 from pytest_gpuflaky.report.escaping import plain_line
 from pytest_gpuflaky.report.findings import Finding, counted, duration, place, retry_seconds
 
-# One fault can fail a thousand tests. Past this many, a finding gets one line unless pytest is verbose.
+# One fault can fail a thousand tests. Only a verbose run shows more than this many in full.
 IN_FULL = 20
 NOTICE_COLOURS = {"info": None, "warning": "yellow", "error": "red"}
 
@@ -65,6 +65,7 @@ def _in_full(finding: Finding, registry: str | None) -> Iterator[Line]:
     yield _headline(finding)
     yield Line(f"  {finding.explanation}")
     details = [
+        ("attempts", finding.counts),
         ("error", finding.error and finding.error.label),
         ("blamed" if finding.is_exact else "surfaced", finding.blamed and place(finding.blamed)),
         *(("card", note) for note in finding.health),
@@ -73,15 +74,19 @@ def _in_full(finding: Finding, registry: str | None) -> Iterator[Line]:
             finding.test.worker and " on ".join(filter(None, (finding.test.worker, finding.test.host))),
         ),
         ("reproduce", finding.test.reproduce),
-        ("next", finding.next_step(registry)),
+        ("next", finding.next_step),
     ]
     yield from (Line(f"  {label + ':':<11}{text}") for label, text in details if text)
+    if command := finding.add_command(registry):
+        yield Line(" " * 13 + command)
     yield Line("")
 
 
 def _in_brief(findings: list[Finding]) -> Iterator[Line]:
+    """pytest lists the failures itself, but a test that passed is listed nowhere else."""
     for finding in findings:
-        text, colour = _headline(finding)
-        yield Line(f"{text} {finding.error.label}" if finding.error else text, colour)
+        if finding.test.outcome != "failed":
+            text, colour = _headline(finding)
+            yield Line(f"{text} {finding.label}", colour)
     if findings:
-        yield Line(f"Run with -v, or run gpuflaky report, for the details of the last {len(findings):,}.")
+        yield Line(f"Run with -v, or run gpuflaky report, for the details of {len(findings):,} more.")

@@ -1,0 +1,110 @@
+import json
+import re
+
+import pytest
+from click.testing import CliRunner
+from report.histories import SAVE, incident, run, write_example
+from report.hostile import NODEID, assert_harmless_in_a_log, hostile_run
+
+from harness import Result
+from pytest_gpuflaky.cli import main
+from pytest_gpuflaky.records.writing import store_record, write_record
+
+FORMATS = ("text", "markdown", "html", "json")
+
+
+@pytest.fixture
+def report(tmp_path, monkeypatch):
+    (tmp_path / "pytest.ini").touch()
+    monkeypatch.chdir(tmp_path)
+
+    def invoke(*arguments):
+        result = CliRunner().invoke(main, ["report", *arguments], catch_exceptions=False)
+        return Result(result.exit_code, result.stdout, result.stderr)
+
+    return invoke
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_with_nothing_to_report_it_says_what_to_do(report, name):
+    result = report("--format", name)
+    assert (result.status, result.stderr) == (0, "")
+    assert "no history" in result.stdout
+    assert "pytest -p pytest_gpuflaky" in result.stdout.replace("\\", "")
+    assert name == "json" or "quarantine is empty" in result.stdout
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_tells_the_whole_story(report, tmp_path, name):
+    write_example(tmp_path)
+    result = report("--format", name.upper())
+    for fact in (
+        SAVE,
+        "https://tracker.example/issues/412",
+        "400 passes in 40 runs",
+        "gpu-3",
+        "test_fill",
+        "out = kernel(q, k, v)",
+    ):
+        assert fact in result.stdout
+    assert "160/160" in result.stderr
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_hostile_text_is_harmless_in_a_log(report, tmp_path, name):
+    store_record(hostile_run(), tmp_path / ".gpuflaky")
+    (tmp_path / ".gpuflaky/\x1b[2J\n::error::.json").touch()
+    result = report("--format", name)
+    assert_harmless_in_a_log(result.output)
+    assert name != "json" or NODEID in [test["nodeid"] for test in result.json["tests"]]
+
+
+def test_hostile_text_is_not_markdown(report, tmp_path):
+    markdown_it = pytest.importorskip("markdown_it")
+    store_record(hostile_run(), tmp_path / ".gpuflaky")
+    html = (
+        markdown_it.MarkdownIt()
+        .enable(["table", "strikethrough"])
+        .render(report("--format", "markdown").stdout)
+    )
+    ours = "h1 h2 h3 p ul li br code pre table thead tbody tr th td details summary a"
+    assert set(re.findall(r"<(\w+)", html)) == set(ours.split())
+    assert html.count("<h1") == 1
+    assert re.findall(r"<a [^>]*>", html) == [
+        '<a href="https://x.example/%22onmouseover=%22ran=1%29%5Ba%5D%28b">'
+    ]
+    assert {row.count("<td") for row in html.split("<tr>")} == {0, 6, 7}
+    assert "**bold**" in html
+
+
+def test_given_records_replace_the_history_and_count_once(report, tmp_path):
+    store_record(run(3, [incident("t.py::old")]), tmp_path / ".gpuflaky")
+    write_record(run(1, [incident("t.py::new")]), tmp_path / "shards/a.json")
+    (tmp_path / "shards/torn.json").write_text('{"version": 1, "run')
+    result = report("shards", "shards/a.json", "--format=json")
+    assert (result.status, result.json["runs"]) == (0, 1)
+    assert [test["nodeid"] for test in result.json["tests"]] == ["t.py::new"]
+    assert "torn.json is torn" in result.stderr
+    assert "torn.json is torn" in result.json["problems"][0]
+
+
+def test_the_output_file_chooses_the_format(report, tmp_path):
+    assert report("-o", "out/report.JSON").stdout == ""
+    assert json.loads((tmp_path / "out/report.JSON").read_text())["runs"] == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["missing.json"], "missing.json"),
+        (["pytest.ini"], "pytest.ini is torn, or is not JSON"),
+        (["-o", "pytest.ini/report.html"], "cannot be written"),
+        (["a.json", "-o", "a.json"], "another name"),
+        (["--registry", "a.json"], "not valid TOML"),
+    ],
+)
+def test_bad_input_exits_2(report, tmp_path, arguments, words):
+    write_record(run(1), tmp_path / "a.json")
+    result = report(*arguments)
+    assert (result.status, result.stdout) == (2, "")
+    assert words in result.stderr
