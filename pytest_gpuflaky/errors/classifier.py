@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from pytest_gpuflaky.errors import severity
 from pytest_gpuflaky.errors.cuda import kind_of_code
 from pytest_gpuflaky.errors.custom import compile_patterns
 from pytest_gpuflaky.errors.exceptions import links_of
-from pytest_gpuflaky.errors.lines import Finding, distance_from_cause
+from pytest_gpuflaky.errors.lines import Finding, distance_from_cause, outlasts_handling
 from pytest_gpuflaky.errors.model import GpuError
+from pytest_gpuflaky.errors.output import Output
 from pytest_gpuflaky.errors.rules import Evidence
-from pytest_gpuflaky.errors.scanning import blocks_of, outlasts_handling, scan
+from pytest_gpuflaky.errors.scanning import blocks_of, scan
 
 
 def classify(exception_or_text: BaseException | str | bytes, patterns: Sequence[str] = ()) -> GpuError | None:
@@ -33,12 +33,12 @@ def classify(exception_or_text: BaseException | str | bytes, patterns: Sequence[
 
 def classify_output(text: str, patterns: Sequence[str] = ()) -> GpuError | None:
     """The fatal GPU error in a failed test's captured output, such as a child process's last words."""
-    return _fatal(text, patterns, died=False)
+    return _best(text, patterns, Output(text).is_fatal)
 
 
 def classify_last_words(text: str, patterns: Sequence[str] = ()) -> GpuError | None:
     """The GPU error of which a process died, given its output."""
-    return _fatal(text, patterns, died=True)
+    return _best(text, patterns, Output(text).explains_death)
 
 
 def root_cause(errors: Iterable[GpuError | None]) -> GpuError | None:
@@ -49,21 +49,6 @@ def root_cause(errors: Iterable[GpuError | None]) -> GpuError | None:
 def error_from_code(code: int) -> GpuError:
     """The error that a driver call returned."""
     return kind_of_code(code).error()
-
-
-def _fatal(text: str, patterns: Sequence[str], died: bool) -> GpuError | None:
-    tail: severity.Tail | None = None
-
-    def counts(number: int, finding: Finding) -> bool:
-        nonlocal tail
-        tail = tail or severity.Tail(text)
-        if severity.is_fatal(finding):
-            return (died and outlasts_handling(finding.error)) or not tail.was_survived(number)
-        if died and finding.error.sticky:
-            return True
-        return died and tail.is_among_last_words(number) and not severity.is_calm(finding)
-
-    return _best(text, patterns, counts)
 
 
 def _best(

@@ -144,7 +144,7 @@ _TABLE = """\
 913 | usage | FUNCTION_NOT_LOADED | FunctionNotLoaded | the function handle is not loaded when calling an API that requires a loaded function
 914 | usage | INVALID_RESOURCE_TYPE | InvalidResourceType | one or more resources passed in are not valid resource types for the operation
 915 | usage | INVALID_RESOURCE_CONFIGURATION | InvalidResourceConfiguration | one or more resources are insufficient or non-applicable for the operation
-916 | fault | KEY_ROTATION | - | -
+916 | fault | KEY_ROTATION | - | an error happened during the key rotation sequence
 917 | usage | STREAM_DETACHED | StreamDetached | API call not permitted since the green context associated with the stream has been destroyed
 918 | usage | GRAPH_RECAPTURE_FAILURE | GraphRecaptureFailure | recapturing to the source graph failed and had to be terminated
 919 | setup | FABRIC_NOT_READY | FabricNotReady | GPU fabric is not ready within the probe wait budget; application may retry (see CUDA_FABRIC_INIT_TIMEOUT_MS)

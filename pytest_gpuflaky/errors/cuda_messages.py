@@ -4,17 +4,16 @@ from pytest_gpuflaky.errors.cuda import BY_CODE
 from pytest_gpuflaky.errors.rules import Evidence, Rule
 from pytest_gpuflaky.errors.statuses import cuda_name, cuda_number, hip_name, modern_number
 
-_DRIVER_CALL = (
-    "cu(?:ctx|mem|init|device|module|launch|stream|event|link|func|graph|ipc|library|pointer|array)"
+_DRIVER_CALLS = "ctx|mem|init|device|module|launch|stream|event|link|func|graph|ipc|library|pointer|array"
+# Text that announces a failed CUDA or HIP call.
+_ANNOUNCED = (
+    r"(?<![a-z])(?:(?:cuda|hip|rocm|gpu)(?:[ _-]?(?:runtime|driver|api|rt|kernel|call|launch|check))*"
+    r"[ _]?(?:err|fail|exception|assert|status|success|safe_?call|warning)"
+    rf"|(?:cuda|hip(?=[dfghlms])|gpu(?=[lmsg])|cu(?:{_DRIVER_CALLS}))[a-z]\w*(?:\(|:| (?:fail|return|error))"
+    r"|cuinit|cuerror|\[(?:cuda|hip)\]|cuda(?: runtime| driver)? ?[(:](?!\d)|thrust::|pycuda\."
+    r"|parallel_for failed|failed on \d\w\w step)|\.cuh?[(:]\d|checkcuda|cuda[\w ]{1,30} (?:failed|error)"
 )
-
-# Text that announces a failed CUDA or HIP call. Everyday words such as "out of memory" count only after it.
-ANNOUNCEMENT = (
-    r"(?<![a-z])(?:(?:cuda|hip|gpu)(?:[ _-]?(?:runtime|driver|api|rt|kernel|call|launch|malloc|check))*"
-    r"[ _]?(?:err|fail|exception|assert|status|_?success|safecall|launchkernel)"
-    rf"|(?:cuda|hip(?=[dfghlms])|{_DRIVER_CALL})[a-z]\w*(?:\(|:? (?:fail|return|error))|cuinit|cuerror"
-    r"|\[(?:cuda|hip)\]|cuda(?: runtime| driver)? ?[(:](?!\d)|thrust::|pycuda\.)|\.cuh?[(:]\d"
-)
+_ON_A_GPU = r"cuda|gpu|triton|trt|thrust|failed to synchronize|(?<![a-z])(?:cu[a-z]+ failed|hip)|\.cuh?\b"
 # Descriptions that no other software prints.
 _UNMISTAKABLE = {
     9, 12, 13, 20, 21, 34, 35, 36, 46, 49, 52, 53, 65, 66, 67, 68, 69, 98, 100, 101, 102, 127, 200, 209, 214,
@@ -22,6 +21,9 @@ _UNMISTAKABLE = {
     717, 719, 720, 721, 803, 804, 805, 806, 807, 808, 809, 810, 811, 812, 900, 901, 902, 903, 904, 905, 906,
     907, 908, 910, 911, 912, 917, 919,
 }  # fmt: skip
+# Descriptions that count on any line about a GPU. The rest are everyday words, such as "out of memory",
+# and count only right after an announcement.
+_DISTINCTIVE = {4, 17, 201, 205, 206, 400, 401, 500, 709, 714, 716, 718, 802}
 # Other wordings, from older releases, from the driver and from HIP, and shortened ones.
 _VARIANTS = (
     ("all cuda-capable devices are busy", 46, True),
@@ -36,8 +38,10 @@ _VARIANTS = (
     ("uncorrectable nvlink error", 220, True),
     ("provided ptx was compiled with an unsupported", 222, True),
     ("ptx jit compilation failed", 218, True),
+    ("context is already current", 202, False),
     ("illegal memory access", 700, False),
     ("illegal address", 700, False),
+    ("an illegal memory access", 700, False),
     ("illegal instruction", 715, False),
     ("device-side assert", 710, False),
     ("launch timed out", 702, False),
@@ -54,9 +58,9 @@ _VARIANTS = (
     ("unload of cuda runtime failed", 4, True),
     ("setting the device when a process is active", 708, True),
 )
-_END_OF_NUMBER = r"(\d{1,3})(?![\w%]|[.,:/-]\d| (?:times|of|ms)\b)"
-_BEFORE_NUMBER = r"(?:[ _]?(?:with|error|err|code|status|number|no\.|is|was|result))*[ :=(#\['\"]{0,4}"
-_FAILED = r"\w{0,40}(?:\([^\n]{0,120}?\))?:? (?:failed|returned|error)"
+_NUMBER = r"(\d{1,3})(?![\w%]|[.,:/-]\d| (?:times|of|ms|devices?|gpus?)\b)"
+_FILLER = r"(?:[ _]?(?:with|error|err|code|status|number|value|no\.|is|was|result|res))*[ :=(#\['\"]{0,5}"
+_FAILED = r"\w{0,40}(?:\([^\n]{0,120}?\))?:? (?:failed|returned|return value|error)"
 _COMPARED = r"[^\n]{0,160}?\("
 
 
@@ -64,13 +68,17 @@ def _description(text: str, code: int, unmistakable: bool) -> Rule:
     pattern = text.lower()
     if not pattern.replace(" ", "").isalpha():
         pattern = "".join("\\d" if c.isdigit() else "\\" + c if c in "()." else c for c in pattern)
+    if unmistakable:
+        return Rule(pattern, code, Evidence.DESCRIPTION)
+    if code in _DISTINCTIVE:
+        return Rule(pattern, code, Evidence.DESCRIPTION, _ON_A_GPU)
     # TensorFlow prints "UNKNOWN ERROR (303)" when the driver cannot name a code.
-    pattern += r"(?! \(\d+\))" if code == 999 else ""
-    return Rule(pattern, code, Evidence.DESCRIPTION, "" if unmistakable else ANNOUNCEMENT)
+    ending = r"(?![a-z]| \(\d+\))" if code == 999 else "(?![a-z])"
+    return Rule(pattern + ending, code, Evidence.DESCRIPTION, _ANNOUNCED, starts_a_clause=True)
 
 
 def _number(start: str, modern: bool = False, after: str = "") -> Rule:
-    return Rule(start + _END_OF_NUMBER, modern_number if modern else cuda_number, Evidence.NUMBER, after)
+    return Rule(start + _NUMBER, modern_number if modern else cuda_number, Evidence.NUMBER, after)
 
 
 CUDA_RULES = (
@@ -86,25 +94,26 @@ CUDA_RULES = (
     ),
     *(_description(*variant) for variant in _VARIANTS),
     _number(
-        rf"cuda(?:(?:[ _]?(?:runtime|driver|api|rt|kernel|call|launch))*[ _]?(?:error(?:_t)?|err|failure|failed)"
-        rf"(?: (?:in|at) \S{{1,120}}:(?= )| at \S{{1,120}})?|[a-z]{_FAILED}){_BEFORE_NUMBER}"
+        r"cuda(?:(?:[ _]?(?:runtime|driver|api|rt|kernel|call|launch|initialization))*"
+        r"[ _]?(?:error(?:_t)?|err|failure|failed)(?: (?:in|at) \S{1,120}:(?= )| at \S{1,120})?"
+        rf"|[a-z]{_FAILED}){_FILLER}"
     ),
-    _number(rf"hip(?: runtime| api)? ?(?:error(?:_t)?|failure){_BEFORE_NUMBER}", modern=True),
-    *(
-        _number(rf"cu{family}{_FAILED}{_BEFORE_NUMBER}", modern=True)
-        for family in _DRIVER_CALL[5:-1].split("|")
-    ),
-    _number(rf"curesult{_BEFORE_NUMBER}", modern=True),
+    _number(rf"hip(?: runtime| api)? ?(?:error(?:_t)?|failure){_FILLER}", modern=True),
+    *(_number(rf"cu{family}{_FAILED}{_FILLER}", modern=True) for family in _DRIVER_CALLS.split("|")),
+    _number(rf"curesult{_FILLER}", modern=True),
     _number(r"cuerror\((?:code=)?", modern=True),
-    _number(r"unknown error \(", modern=True, after=ANNOUNCEMENT),
-    _number(r"invalid error code \(", modern=True, after="cuda"),
-    _number(r"error ", modern=True, after=r"myelin \($"),
+    _number(r"unknown error \(", modern=True, after=_ANNOUNCED),
+    _number(r"invalid error code \(", modern=True, after="cuda|kernel"),
+    _number(r"myelin \([^\n]{0,120}?(?:error |failed \()", modern=True),
     _number(r"cudagetdevicecount\(\)[^\n]{0,160}? error "),
+    _number(r"error in cumemcpy\w*: res=", modern=True),
+    _number(r"error code[ :=#(]{1,3}(?=\d\d)", after=_ANNOUNCED),
+    _number(r"\)returned ", modern=True, after="cuda failure"),
     # Numba puts the number first.
     Rule(r"\] call to cu(?<=\[(\d\d\d)\] call to cu)", modern_number, Evidence.NUMBER),
     # glog's CHECK_EQ prints both sides.
-    Rule(rf"cudasuccess{_COMPARED}(?:(\d{{1,3}}) vs\. \d\))", cuda_number, Evidence.NUMBER),
+    Rule(rf"cudasuccess{_COMPARED}(\d{{1,3}}) vs\. \d\)", cuda_number, Evidence.NUMBER),
     Rule(rf"cudasuccess{_COMPARED}\d vs\. (\d{{1,3}})\)", cuda_number, Evidence.NUMBER),
-    Rule(rf"cuda_success{_COMPARED}(?:(\d{{1,3}}) vs\. \d\))", modern_number, Evidence.NUMBER),
+    Rule(rf"cuda_success{_COMPARED}(\d{{1,3}}) vs\. \d\)", modern_number, Evidence.NUMBER),
     Rule(rf"cuda_success{_COMPARED}\d vs\. (\d{{1,3}})\)", modern_number, Evidence.NUMBER),
 )

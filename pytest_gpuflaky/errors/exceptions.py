@@ -1,4 +1,4 @@
-"""Walk an exception's chain and groups. The exceptions are the tests' own, so nothing about them is trusted."""
+"""Walk an exception's chain and groups. They are the tests' own, so nothing about them is trusted."""
 
 import re
 from collections.abc import Iterator

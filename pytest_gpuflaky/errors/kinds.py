@@ -59,6 +59,7 @@ _NAMED = (
     Kind("CUTLASS_ERROR", "library", "a CUTLASS kernel could not be run"),
     Kind("MIOPEN_ERROR", "library", "a MIOpen call failed"),
     Kind("ROCBLAS_ERROR", "library", "a rocBLAS or hipBLAS call failed"),
+    Kind("TENSORRT_ERROR", "library", "a TensorRT kernel library failed"),
     Kind("ROCM_QUEUE_ERROR", "fault", "a kernel faulted, and ROCm aborted its queue", sticky=True),
     Kind("ASCEND_CORE_EXCEPTION", "fault", "an AI Core, vector core or AI CPU task failed", sticky=True),
     Kind("ASCEND_OPERATOR_ERROR", "library", "a CANN operator failed"),

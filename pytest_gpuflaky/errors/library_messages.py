@@ -4,15 +4,26 @@ A library that prints CUDA's name, description or number needs no row here.
 """
 
 from pytest_gpuflaky.errors.rules import Evidence, Rule
-from pytest_gpuflaky.errors.statuses import ascend_number, library_status, runtime_status, xid
+from pytest_gpuflaky.errors.statuses import (
+    ascend_number,
+    level_zero_number,
+    library_status,
+    runtime_status,
+    xid,
+)
 
-# What follows a library's name when it reports a failure of its own, with a status that is not zero.
-_FAILED = r"(?: (?:api|runtime|call|function))? (?:error|failure|failed)(?:[:(,]| (?:in|at|with|code)\b| ?\d)"
+# What follows a library's name when it reports a failure of its own, and not a numerical error or a success.
+_FAILED = (
+    r"(?: (?:api|runtime|call|function))? (?:error|failure|failed)"
+    r"(?![: ]*(?:\d+[.e][\d-]|\w*success|none|no error))(?:[:(,.!]| (?:in|at|with|code|status)\b| ?[(\d]| \S+:\d|$)"
+)
 _FFT = (
     "(?:invalid_(?:plan|type|value|size|device)|(?:alloc|exec|setup)_failed|(?:internal|parse|license)_error"
     "|unaligned_data|incomplete_parameter_list|no_workspace|not_(?:implemented|supported)|missing_dependency"
     "|nv[a-z]+_failure)"
 )
+_NCCL_TROUBLE = "fail|error|closed|refused|timed out|duplicate gpu|truncated|no socket interface"
+_ASCEND_CODE = r"(?:failed|code|ret|result)[a-z ,.:=\[]{0,24}(\d{6})\b"
 _STATUS_LIBRARIES = (
     "cublas cudnn cusolver cusparse curand cutensor cutensornet custatevec cudss nvjpeg "
     "hipblas hipsolver hipsparse hiprand rocblas rocsparse rocfft rocrand"
@@ -27,6 +38,7 @@ PYTORCH = (
     Rule("cuda out of memory", 2),
     Rule("outofmemoryerror: allocation on device", 2),
     Rule(r"allocation on device \d+ would exceed allowed memory", 2),
+    Rule(r"tried to allocate [\d.]+ \w+[ .(]+gpu \d", 2),
     Rule("no cuda gpus are available", 100),
     Rule("found no nvidia driver on your system", "GPU_NOT_FOUND"),
     Rule("nvidia driver on your system is too old", 35),
@@ -36,12 +48,14 @@ PYTORCH = (
     Rule(r"thread: \[\d+, ?\d+, ?\d+\],? assertion (?P<detail>[^\n]{0,200})", 710, after="block: "),
     Rule("unable to find a valid cudnn algorithm", "CUDNN_ERROR"),
     Rule("unable to find an engine to execute this computation", "CUDNN_ERROR"),
+    Rule("no execution plans support the graph", "CUDNN_ERROR"),
     Rule("cudnn frontend error", "CUDNN_ERROR"),
     Rule("cudnn version incompatibility", "GPU_VERSION_MISMATCH"),
     Rule(r"nvml_success == [^\n]{0,80}internal assert failed", "GPU_INIT_FAILED"),
 )
 PADDLE = (
     Rule("out of memory error on gpu", 2),
+    Rule(r"cannot (?:allocate|malloc) [\d.]+ ?\w+ (?:memory on gpu|gpu memory)", 2),
     Rule(r"assertion (?P<detail>`[^\n]{1,200}?`) failed", 710, after=r"error: \S+\.(?:cuh?|cu\.h|h):\d+ $"),
 )
 XLA_AND_TENSORFLOW = (
@@ -50,6 +64,7 @@ XLA_AND_TENSORFLOW = (
     Rule(r"oom when allocating tensor(?![^\n]{0,200}(?:device:cpu|allocator (?:mkl)?cpu))", 2),
     Rule(r"failed to allocate memory", 2, after="resourceexhaustederror"),
     Rule("dst tensor is not initialized", "GPU_OUT_OF_MEMORY"),
+    Rule(r"failed to allocate [^\n]{1,60} from device", 2),
     Rule("no visible gpu devices", 100),
     Rule("unable to initialize backend '(?:cuda|rocm|gpu)'", "GPU_INIT_FAILED", after="runtimeerror: "),
     Rule("no supported devices found for platform (?:cuda|rocm)", "GPU_NOT_FOUND"),
@@ -66,27 +81,42 @@ XLA_AND_TENSORFLOW = (
     Rule("no algorithm worked!", "CUDNN_ERROR"),
     Rule("loaded runtime cudnn library: ", "GPU_VERSION_MISMATCH"),
     Rule("failed to (?:create|make) cufft", "CUFFT_ERROR"),
-    Rule("cusolver (?:has not been initialized|internal error|execution failed)", "CUSOLVER_ERROR"),
-    Rule("cublas (?:has not been initialized|internal error|execution failed)", "CUBLAS_ERROR"),
+    Rule("failed to (?:enqueue|launch) [a-z ]{0,30}(?:convolution|pooling) on stream", "CUDNN_ERROR"),
+    Rule("could not create cudnn handle", "CUDNN_ERROR"),
+    *(
+        Rule(
+            f"{library} (?:has not been initialized|internal error|execution failed)",
+            f"{library.upper()}_ERROR",
+        )
+        for library in ("cublas", "cusolver", "cusparse")
+    ),
+    Rule("cusolver allocation failed", "GPU_OUT_OF_MEMORY"),
+    Rule("failed to create cusolverdn instance", "CUSOLVER_ERROR"),
 )
 PYTHON_KERNEL_LIBRARIES = (
     Rule(r"out of memory (?:to allocate|allocating) [\d,]+ bytes \((?:total|allocated so far)", 2),
+    Rule("cuda oom", 2, after="error: $"),
     Rule("cuda initialized before forking", "GPU_USED_AFTER_FORK"),
     Rule("cudasupporterror: error at driver init", "GPU_INIT_FAILED"),
     Rule("cuda driver library cannot be found", "GPU_NOT_FOUND"),
     Rule(r"out of resource: (?:shared memory|threads|registers|tensor memory), req", "GPU_OUT_OF_RESOURCES"),
     Rule(r"active drivers \(\[\]\)\. there should only be one", "GPU_NOT_FOUND"),
-    Rule(r"failed to allocate \d+ bytes on device 'cuda", 2),
+    Rule(r"failed to allocate \d+ bytes on device '?cuda", 2),
 )
 RAPIDS_AND_INFERENCE = (
     Rule("std::bad_alloc: out_of_memory", 2),
+    Rule("thrust::system::detail::bad_alloc'", 2),
     Rule("maximum pool size exceeded", 2, after="rmm"),
     Rule(r"memory allocation error on worker", 2),
     Rule(r"failed to allocate memory for requested buffer of size", "GPU_OUT_OF_MEMORY"),
     Rule(r"error code \d+: outofmemory", 2),
     Rule(r"error code \d+: cudnn \(", "CUDNN_ERROR"),
     Rule(r"error code \d+: cublas \(", "CUBLAS_ERROR"),
-    Rule(r"error code \d+: cask \(", "GPU_KERNEL_FAILED"),
+    Rule(r"error code \d+: (?:cask|cutensor) \(", "TENSORRT_ERROR"),
+    Rule("cask error in", "TENSORRT_ERROR"),
+    Rule(r"platform \(cuda\) error", "GPU_KERNEL_FAILED"),
+    Rule("cuda kernel failed : ", "GPU_KERNEL_FAILED"),
+    Rule("cudamalloc failed", 2),
     Rule(r"ggml-cuda\.cu:\d+: (?:cuda|rocm) error", "GPU_KERNEL_FAILED"),
 )
 MATH_LIBRARIES = (
@@ -99,32 +129,71 @@ MATH_LIBRARIES = (
         for library in ("cublas", "cudnn", "cufft", "curand", "cusolver", "cusparse", "cutlass", "miopen")
     ),
     Rule("rocblas" + _FAILED, "ROCBLAS_ERROR"),
+    Rule("hipblas(?:lt)?" + _FAILED, "ROCBLAS_ERROR"),
+    Rule("cublaslt (?:ran into an error|error)", "CUBLAS_ERROR"),
+    Rule(r"rocblas error: (?:cannot read|could not load) [^\n]{0,200}tensilelibrary", "GPU_CODE_MISMATCH"),
+    # What cublasGetStatusString returns.
+    Rule("the function failed to launch on the gpu", "CUBLAS_ERROR"),
+    Rule("an access to gpu memory space failed", "CUBLAS_ERROR"),
+    Rule("the function requires an architectural feature absent", "CUBLAS_ERROR"),
+    Rule("the resource allocation failed", "GPU_OUT_OF_MEMORY", after="cuda|cublas"),
+    Rule("the library was not initialized", "CUBLAS_ERROR", after="cuda|cublas"),
+    Rule("an unsupported value or parameter was passed", "CUBLAS_ERROR", after="cuda|cublas"),
+    Rule("an internal operation failed", "CUBLAS_ERROR", after="cuda|cublas"),
+    Rule("the requested functionality is not supported", "CUBLAS_ERROR", after="cuda|cublas"),
 )
 COLLECTIVES = (
     Rule("nccl" + _FAILED, "NCCL_ERROR"),
     Rule("rccl" + _FAILED, "NCCL_ERROR"),
-    Rule(r"nccl failure \S+:\d+ '", "NCCL_ERROR"),
+    Rule(r"nccl(?:comm|all|group|send|recv|broadcast|reduce)\w*(?:\([^\n]{0,200}\))? failed", "NCCL_ERROR"),
+    Rule("unhandled (?:cuda|system) error", "NCCL_ERROR", after="[nr]ccl"),
+    Rule("is setting up nccl communicator and retrieving", "NCCL_ERROR"),
     Rule(r"nccl(?:unhandledcuda|system|internal|remote)error\b", "NCCL_ERROR"),
     Rule(r"ncclinvalid(?:argument|usage)\b", "NCCL_ERROR"),
     Rule(r"nccl_error_(?:unhandled|system|internal|invalid|remote)", "NCCL_ERROR"),
     Rule(
-        r"nccl warn [^\n]{0,200}?(?:fail|error|closed|refused|timed out|duplicate gpu|truncated)",
+        rf"nccl warn (?![^\n]{{0,80}}(?:libibverbs|plugin|libnvidia-ml))[^\n]{{0,200}}?(?:{_NCCL_TROUBLE})",
         "NCCL_ERROR",
     ),
     Rule("nccl communicator was aborted", "NCCL_ERROR"),
     Rule("watchdog caught collective operation timeout", "COLLECTIVE_TIMEOUT"),
     Rule("some (?:nccl|hccl) operations have failed or timed out", "COLLECTIVE_TIMEOUT"),
     Rule("processgroupnccl's watchdog got stuck", "COLLECTIVE_TIMEOUT"),
+    Rule(r"nccl (?:operation |communicator )?timed? ?out(?: in | after |[.:]|$)", "COLLECTIVE_TIMEOUT"),
+    Rule("timeout at nccl work", "COLLECTIVE_TIMEOUT"),
+    Rule(r"exception \(either an error or timeout\) detected by watchdog", "COLLECTIVE_TIMEOUT"),
+    Rule("heartbeat monitor timed out", "COLLECTIVE_TIMEOUT", after="nccl"),
+    Rule(r"worknccl\([^\n]{0,200}before timing out", "COLLECTIVE_TIMEOUT"),
+    Rule(r"ei\d{4}(?::|\[pid|\): )", "HCCL_ERROR"),
+    Rule(r"hccl(?:comm|all|broadcast|reduce|send|recv)\w*(?:\([^\n]{0,200}\))? failed", "HCCL_ERROR"),
     Rule("hccl" + _FAILED, "HCCL_ERROR"),
     Rule(r"hccl_e_[a-z]", "HCCL_ERROR"),
     Rule("flagcx" + _FAILED, "FLAGCX_ERROR"),
     Rule(r"flagcx(?:unhandled(?:device|ccl)|system|internal|remote)error\b", "FLAGCX_ERROR"),
-    Rule(r"help-mpi-common-cuda\.txt / \w+ failed", "MPI_CUDA_ERROR"),
+    Rule(rf"flagcx warn [^\n]{{0,200}}?(?:{_NCCL_TROUBLE})", "FLAGCX_ERROR"),
+    Rule(r"oneccl: \S+ [^\n]{0,80}exception", "ONECCL_ERROR"),
+    Rule(r"ccl_error\|", "ONECCL_ERROR"),
+    Rule(r"nvshmem[^\n]{0,200}non-zero status: \d", "NVSHMEM_ERROR"),
+    Rule(r"help-mpi-(?:common|accelerator)-cuda\.txt / \w+ failed", "MPI_CUDA_ERROR"),
+    Rule(r"ucx +error [^\n]{0,200}(?:cuda|gdr_|\bcu[a-z]+\()", "MPI_CUDA_ERROR"),
+    Rule("cuda: error in cumemcpy", "MPI_CUDA_ERROR"),
+    Rule(r"gtl_debug: [^\n]{0,80}(?:cu|hip|hsa_)\w+", "MPI_CUDA_ERROR"),
     Rule(r"the call to cu\w+ failed", "MPI_CUDA_ERROR"),
 )
 NVIDIA_DRIVER = (
     Rule(r"xid \((?:pci:)?[\w:.]{1,20}\): (\d{1,3})\b", xid),
+    Rule(r"xid(?: error)?[ =:]{1,2}(\d{1,3})\b", xid, after="nvrm|gpu|nvidia|xidcriticalerror"),
     Rule("fallen off the bus", "GPU_LOST", after="gpu|nvrm"),
+    Rule("gpu_reset_required", "GPU_RESET_REQUIRED"),
+    Rule("nvmlerror_resetrequired", "GPU_RESET_REQUIRED"),
+    Rule("rminitadapter failed", "GPU_LOST"),
+    Rule(
+        r"uncorrectable (?:double bit |ecc )error (?:\(dbe\) )?(?:has been )?detected",
+        214,
+        after="gpu|nvrm|cuda",
+    ),
+    Rule("nvrm: api mismatch", "GPU_VERSION_MISMATCH"),
+    Rule("nvmlerror_drivernotloaded", "GPU_NOT_FOUND"),
     Rule("gpu is lost", "GPU_LOST"),
     Rule("gpu_is_lost", "GPU_LOST"),
     Rule("nvmlerror_gpuislost", "GPU_LOST"),
@@ -143,11 +212,25 @@ ROCM = (
     Rule(r"hsa_status_error\w{0,60}", runtime_status, Evidence.NAME),
     Rule("aborting with (?:status|error)", "ROCM_QUEUE_ERROR", after="callbackqueue|rocdevice"),
     Rule("hw exception by gpu node", "GPU_HANG"),
+    Rule(r"device-side assertion (?P<detail>`[^\n]{1,200}?') failed", 710),
+    Rule(r"page fault \(src_id", "ROCM_QUEUE_ERROR", after="amdgpu"),
+    Rule(r"ring \w+(?:\.\d)* timeout, signaled", "GPU_HANG", after="amdgpu"),
+    Rule("gpu reset begin", "GPU_HANG", after="amdgpu"),
 )
 ASCEND = (
     Rule("npu out of memory", "GPU_OUT_OF_MEMORY"),
-    Rule(r"acl_error_\w{1,60}", runtime_status, Evidence.NAME),
-    Rule(r"acl[^\n]{0,160}?(?:failed|error)[a-z ,:=]{0,24}(\d{6})\b", ascend_number),
+    Rule(r"acl_error_(?:rt_|ge_|bad_alloc|invalid_param)\w{0,60}", runtime_status, Evidence.NAME),
+    Rule(rf"acl(?:rt|nn|op|init|mdl| stream| api| error)[^\n]{{0,160}}?{_ASCEND_CODE}", ascend_number),
+    Rule(r"runtime result = (\d{6})\b", ascend_number),
+    Rule(r"failed to allocate memory", "GPU_OUT_OF_MEMORY", after=r"\bel\d{4}"),
+    Rule(r"ez\d{4}: inner error", "GPU_KERNEL_FAILED"),
+    Rule("pta call acl api failed", "GPU_KERNEL_FAILED"),
+    Rule("the inner error is reported as above", "GPU_KERNEL_FAILED"),
+    Rule(r"call aclnn\w+ failed", "ASCEND_OPERATOR_ERROR"),
+    Rule("vector core (?:exception|execution is abnormal)", "ASCEND_CORE_EXCEPTION"),
+    Rule("aivec (?:error|exception)", "ASCEND_CORE_EXCEPTION", after="there is|fftsplus"),
+    Rule("aicpu (?:exception|execution is abnormal|kernel execute failed)", "ASCEND_CORE_EXCEPTION"),
+    Rule("address of the mte instruction is out of range", "ASCEND_CORE_EXCEPTION"),
     Rule(r"npu (?:function )?error[^\n]{0,200}?error code is:? ?(\d{6})\b", ascend_number),
     Rule(
         "aicore (?:error|exception|timeout|execution is abnormal|kernel execute failed)",
@@ -155,6 +238,11 @@ ASCEND = (
     ),
 )
 INTEL_XPU = (
+    Rule("segmentation fault from gpu at", "XPU_PAGE_FAULT"),
+    Rule("unexpected page fault from gpu at", "XPU_PAGE_FAULT"),
+    Rule(r"triton error \[ze\]: \dx(\w+)", level_zero_number),
+    Rule("native api failed\\. native api returns", "GPU_KERNEL_FAILED"),
+    Rule("no xpu devices are available", "GPU_NOT_FOUND"),
     Rule("xpu out of memory", "GPU_OUT_OF_MEMORY"),
     Rule(r"ur_result_error_\w{1,60}", runtime_status, Evidence.NAME),
     Rule(r"ze_result_error_\w{1,60}", runtime_status, Evidence.NAME),

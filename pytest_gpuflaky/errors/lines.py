@@ -18,7 +18,8 @@ _CHECKS_PER_RULE = 3
 _CATEGORY_ORDER = ("hardware", "fault", "memory", "setup", "usage", "library", "collective")
 # Errors that mostly follow another one, or that say only that something failed.
 _CONSEQUENCES = ("CUDA_ERROR_DEINITIALIZED", "GPU_KERNEL_FAILED", "GPU_INIT_FAILED")
-_CALL = r"\b(?:cu(?:da|blas|dnn|fft|solver|sparse)?|hip)(?!Error|Success|Status|DNN|BLAS|FFT|SOL)[A-Z][A-Za-z]{3,40}"
+_CALL = r"\b(?:cu(?:da|blas|dnn|fft|solver|sparse)?|hip)(?!Error|Success|Status)[A-Z][a-z][A-Za-z]{2,40}"
+_CLAUSE_OPENERS = ("error ", "with ", "due to ", "failure ", "failed ", "returned ", "was ", "is ", "cuda ")
 
 
 class Finding(NamedTuple):
@@ -41,18 +42,27 @@ def distance_from_cause(error: GpuError | Kind) -> tuple[int, bool]:
     return _CATEGORY_ORDER.index(error.category), not error.sticky
 
 
+def outlasts_handling(error: GpuError | Kind) -> bool:
+    """No `except` block can mend a ruined context or a bad card."""
+    return error.category in ("fault", "hardware")
+
+
 def read_line(line: str, rules: Iterable[Rule]) -> Finding | None:
     lower = line.lower()
-    hits = [hit for rule in rules if (hit := _first_hit(rule, lower))]
+    searched = mentions.without_test_names(lower)
+    hits = [hit for rule in rules if (hit := _first_hit(rule, searched))]
     if not hits:
         return None
-    statement = mentions.statement_of(lower)
+    statement = mentions.statement_of(searched)
     if mentions.is_mention(statement) or mentions.is_handled(statement):
         return None
     hits.sort(key=lambda hit: hit.match.start())
-    if mentions.is_quoted(_before(hits[0].match).removesuffix("cuda error: ")):
+    before = _before(hits[0].match)
+    if mentions.is_quoted(before) or mentions.is_talked_about(before):
         return None
     best = min(_trusted(hits, lower), key=lambda hit: (distance_from_cause(hit.kind), hit.evidence))
+    if not outlasts_handling(best.kind) and mentions.is_python_warning(statement):
+        return None
     error = best.kind.error(_message(line, statement, best.match.start()), _detail(best, line))
     return Finding(error, best.evidence, lower)
 
@@ -69,32 +79,38 @@ def read_custom(line: str, patterns: Iterable[CustomPattern]) -> Finding | None:
 
 
 def _first_hit(rule: Rule, lower: str) -> _Hit | None:
-    hits = [
-        _Hit(kind, rule.evidence, match)
-        for match in rule.regex.finditer(lower)
-        if _starts_a_word(match) and (kind := rule.read(match))
-    ]
-    if not rule.after:
-        return hits[0] if hits else None
-    del hits[_CHECKS_PER_RULE - 1 : -1]
-    return next((hit for hit in hits if re.search(rule.after, _before(hit.match))), None)
+    checks = 0
+    for match in rule.regex.finditer(lower):
+        if (kind := rule.read(match)) and _stands_alone(rule, match):
+            if not rule.after or re.search(rule.after, _before(match)):
+                return _Hit(kind, rule.evidence, match)
+            checks += 1
+            if checks == _CHECKS_PER_RULE:
+                break
+    return None
 
 
 def _before(match: re.Match[str]) -> str:
-    return match.string[max(0, match.start() - _LOOK_BACK) : match.start()]
+    # GitHub puts the job's name, which often has "GPU" in it, before a tab.
+    return match.string[max(0, match.start() - _LOOK_BACK) : match.start()].rpartition("\t")[2]
 
 
-def _starts_a_word(match: re.Match[str]) -> bool:
-    start, line = match.start(), match.string
-    if not start or not line[start].isalpha():
-        return True
-    previous = line[start - 1]
-    # In a repr or in JSON, a line break before the word is spelt "\n".
-    return not "a" <= previous <= "z" or line[start - 2 : start] == "\\n"
+def _stands_alone(rule: Rule, match: re.Match[str]) -> bool:
+    """Whether the match is not the end of a longer word, a path, a comparison or a sentence."""
+    # In a repr or in JSON, a line break is spelt with a letter.
+    before = match.string[max(0, match.start() - 10) : match.start()].replace("\\n", ":")
+    if rule.evidence is Evidence.NAME and before.endswith(("_", "/", "== ", "!= ")):
+        return False
+    if rule.starts_a_clause and not before.endswith(_CLAUSE_OPENERS):
+        before = before.rstrip()
+    return not ("a" <= before[-1:] <= "z" and rule.key[0].isalpha())
 
 
 def _trusted(hits: list[_Hit], lower: str) -> Iterator[_Hit]:
     """Without the numbers that words contradict, and the descriptions that are part of longer wordings."""
+    if len(hits) == 1:
+        yield hits[0]
+        return
     worded = any(hit.evidence < Evidence.NUMBER for hit in hits)
     for hit in hits:
         if hit.evidence is Evidence.NUMBER and worded:
@@ -107,7 +123,7 @@ def _trusted(hits: list[_Hit], lower: str) -> Iterator[_Hit]:
 def _contains(outer: _Hit, inner: _Hit) -> bool:
     (start, end), (inner_start, inner_end) = outer.match.span(), inner.match.span()
     longer = start <= inner_start and inner_end <= end and end - start > inner_end - inner_start
-    return longer and outer.evidence is not Evidence.NUMBER and len(outer.match[0]) < 80
+    return longer and outer.evidence is Evidence.DESCRIPTION
 
 
 def _message(line: str, statement: str, position: int) -> str:

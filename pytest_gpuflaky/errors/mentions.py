@@ -5,37 +5,47 @@ import re
 # What CI systems, launchers and loggers put before a line.
 _PREFIX = re.compile(
     r"(?:[^\t]{1,80}\t[^\t]{1,80}\t(?=\d))?"
-    r"(?: ?(?:\[[^\]]{0,60}\](?:<std\w+>)?:?|\([^()]{0,60}pid=[^()]{0,60}\)|#?\d[\d:.,tz/+-]*(?= |$)"
-    r"|(?:error|warning|info)(?= \d)|[\w.-]{1,40} +\|(?= ))){0,8}"
+    r"(?: ?(?:(?:##)?\[[^\]]{0,60}\](?:<std\w+>)?:?|\([^()]{0,60}pid=[^()]{0,60}\)|#?\d[\d:.,tz/+-]*(?= |$)"
+    r"|(?:error|warning|info)(?= \d)|[\w.-]+ +\|(?= ))(?:(?<!z) -(?= ))?){0,8}"
 )
-_EXCEPTION = re.compile(r"([\w.]*(?:error|exception|failed)\w*)(?:\(\w+\))?(?::(?!:)|$)")
+_EXCEPTION = re.compile(r"([\w.]*(?:error|exception)\w*)(?:\(\w+\))?(?::(?!:)|$)")
 _CODE = re.compile(
-    r"(?:raise|assert|elif|def|class|import|except|throw|yield|lambda) |[#@\"'+?]|//|/?\* |- "
-    r"|(?:if|for|while|with|case|else)\b.*[:{;)]$|return [^ ]+(?:$|[(,])|from \S+ import "
-    r"|(?:[\w.*\[\]]+,? +){1,3}[+|]?= |(?:match|reason|msg)=|(?:\w+\.)*(?:assert\w+|print|printf)\("
+    r"(?:if|for|while|with|case|else)\b.*[:{;)]$|return [^ ]+(?:$|[(,])|from \S+ import "
+    r"|(?:[\w.\[\]]+, )*[\w.\[\]]+ +[+|]?= |\w+ \w+ = .*;$"
+    r"|(?:\w+\.)*(?:assert\w*|printf?)\(|\w+\.[\w.]+\(f?[\"']"
+    r"|[\"'].*(?:[\"'][,)\]]+$|[\"'] (?:[=!]=|in|not) )|[\w.]+(?<!error)(?<!exception)\((?!.*\)[ :]).*\);?$"
 )
-_OPEN_QUOTE = re.compile(r"(?:[(\[,=]|\bin) ?[rfb]{0,2}(?:\"[^\"]*|'[^']*)$")
+_CODE_STARTS = (
+    "raise ", "assert ", "elif ", "def ", "class ", "import ", "except ", "throw ", "yield ", "lambda ",
+    "#", "@", '"""', "'''", "+ ", "? ", "- ", "//", "/* ", "match=", "reason=", "r'", 'r"', 'f"', "f'",
+)  # fmt: skip
+_JSON_FIELDS = ('"error":', '"message":', '"detail":', '"exception":')
+_OPEN_QUOTE = r"(?:[(\[,=]|\bin) ?[rfb]{0,2}(?:\"[^\"]*|'[^']*)$"
+_TEST_NAME = r"\btest[\w:]*(?:\[.{0,200}?\](?=[\s)]|$))?"
+_COMPILER = r"\(\d+\): (?:error|warning)[: ]|:\d+:\d+: (?:fatal error|error|warning|note)"
 
 # Exceptions and compilers that quote a name which they could not find.
 _ABOUT_NAMES = ("keyerror", "attributeerror", "nameerror", "syntaxerror", "filenotfounderror", "typeerror")
 _MENTIONS = (
     "cannot import name", "undefined symbol", "is undefined", "undeclared", "not declared", "is deprecated",
-    "did not raise", "not raised", "regex pattern", "' does not match", '" does not match', "' not found in",
+    "did not raise", "should have ", " raise runtimeerror(", "should raise",
+    "not raised", "regex pattern", "' does not match", '" does not match', "' not found in",
     '" not found in', "unexpectedly found in", "returned non-zero exit status", "' died with <signals",
     "invalid literal for", "could not convert string", "gpu quarantine:",
 )  # fmt: skip
 _MENTION_STARTS = (
     "regex:", "input:", "expected", "actual", "obtained:", "pattern '", "skipped", "xfail", "xpass", "passed",
-    "search for `", "$ ", "gpuflaky ", "grep ", "echo ",
+    "search for `", "___", "$ ", "gpuflaky ", "grep ", "echo ",
 )  # fmt: skip
 _LEAD_INS = (
     "no", "not", "without", "avoid", "avoids", "prevent", "prevents", "fix", "fixes", "fixed", "expect",
-    "expects", "expected", "expecting", "simulate", "simulated", "simulating", "if", "case", "==", "!=",
+    "expects", "expected", "expecting", "simulate", "simulated", "simulating", "if", "case",
     "see", "about", "workaround", "potential", "possible", "cause", "zero",
 )  # fmt: skip
 _HANDLED = (
     "falling back", "fall back", "fallback to", "retrying", "will retry", "recovered", " handled", "ignoring",
     "harmless", "be ignored", "not a failure", "skipping", "as expected", "continuing", "trying again",
+    "non-fatal", "nonfatal", "suppressed", "(ignored)", "not an error", "is expected", "will be skipped",
 )  # fmt: skip
 
 
@@ -54,27 +64,37 @@ def statement_of(line: str) -> str:
 def exception_named(statement: str) -> str:
     """The exception's type, if this is the line of a traceback that names one."""
     found = _EXCEPTION.match(statement)
-    return found[1] if found and found[1] not in ("error", "failed") else ""
+    return found[1] if found and found[1] != "error" else ""
+
+
+def without_test_names(line: str) -> str:
+    """With tests' names and parameters blanked out, and every other character in its place."""
+    if "test_" not in line and "::test" not in line:
+        return line
+    return re.sub(_TEST_NAME, lambda name: "t" * len(name[0]), line)
 
 
 def is_mention(statement: str) -> bool:
-    """Whether the line is source code, a variable, a comparison or a test's name."""
-    if statement.startswith("failed ") and " - " in statement:  # pytest's short summary
-        statement = statement.partition(" - ")[2]
-    elif "::test" in statement and not exception_named(statement):
-        return True
+    """Whether the line is source code, a variable, a comparison, a compiler's message or a skip's reason."""
+    if ".py::" in statement and not exception_named(statement):
+        # pytest's own lines: "FAILED a.py::test - message" and "a.py::test SKIPPED (reason)".
+        if statement.startswith(_MENTION_STARTS):
+            return True
+        statement = statement.partition(".py::")[2].partition(" ")[2].removeprefix("- ")
     exception = exception_named(statement)
     if exception.endswith(_ABOUT_NAMES) or any(words in statement for words in _MENTIONS):
         return True
     if exception == "assertionerror":
         statement = statement.partition(":")[2].lstrip()
-        if " != " in statement.partition(" : ")[0]:
+        if " != " in statement.partition(" : ")[0] or statement.startswith(("'", '"')):
             return True
     elif exception:
         return False
-    if statement.startswith("assert ") and _expects_success(statement):
+    if statement.startswith(_JSON_FIELDS) or _expects_success(statement):
         return False
-    return statement.startswith(_MENTION_STARTS) or bool(_CODE.match(statement))
+    if statement.startswith(_MENTION_STARTS) or statement.startswith(_CODE_STARTS) or _CODE.match(statement):
+        return True
+    return (".cu" in statement or ".cpp" in statement) and bool(re.search(_COMPILER, statement))
 
 
 def _expects_success(statement: str) -> bool:
@@ -84,25 +104,34 @@ def _expects_success(statement: str) -> bool:
 
 
 def is_quoted(before: str) -> bool:
-    """Whether the text that follows `before` is a string literal, or the subject of a sentence."""
-    words = before.split()[-3:]
+    """Whether what follows `before` is in a string literal, other than one that a failure's report quotes."""
+    quote = re.search(_OPEN_QUOTE, before) if "'" in before or '"' in before else None
+    if not quote:
+        return False
+    lead = statement_of(before[: quote.start()])
+    if exception := exception_named(lead):
+        lead = lead[len(exception) + 1 :] or "error"
+    return not any(word in lead for word in ("error", "fail", "exception", "what():"))
+
+
+def is_talked_about(before: str) -> bool:
+    """Whether what follows `before` is the subject of a sentence, as in "to avoid a CUDA out of memory"."""
+    if not before.endswith(" "):
+        return False
+    words = before[-60:].removesuffix("cuda error: ").split()
     while words and words[-1] in ("a", "an", "the", "any"):
         words.pop()
-    if words and words[-1] in _LEAD_INS and before.endswith(" "):
-        return True
-    quote = _OPEN_QUOTE.search(before) if "'" in before or '"' in before else None
-    return bool(quote) and not before[: quote.start() if quote else 0].rstrip(": ").endswith(
-        ("error", "exception")
-    )
+    return bool(words) and words[-1] in _LEAD_INS
 
 
 def is_handled(statement: str) -> bool:
     """Whether the line says that the program dealt with the error and went on."""
-    if exception_named(statement):
-        return False
-    if "warning: " in statement and re.search(r"[a-z]warning: (?!cuda initialization)", statement):
-        return True
-    return says_it_went_on(statement)
+    return says_it_went_on(statement) and not exception_named(statement)
+
+
+def is_python_warning(statement: str) -> bool:
+    """PyTorch's warning that CUDA cannot start is left out: it is the only place that gives the reason."""
+    return "warning: " in statement and bool(re.search(r"[a-z]warning: (?!cuda initialization)", statement))
 
 
 def says_it_went_on(line: str) -> bool:

@@ -29,14 +29,19 @@ class Rule:
     up, and must spell digits as `\\d`, since lines are first compared with their digits masked.
     `meaning` is a CUDA number, the name of a kind, or a reader for the pattern's last group (for the
     whole match, if it has none). `after` is a pattern that must come shortly before on the same line.
+    With `starts_a_clause`, the match must follow punctuation or a word such as "error", not just any word.
     """
 
-    __slots__ = ("_regex", "after", "evidence", "key", "meaning", "pattern", "reads_digits", "word")
-
     def __init__(
-        self, pattern: str, meaning: Meaning, evidence: Evidence = Evidence.WORDING, after: str = ""
+        self,
+        pattern: str,
+        meaning: Meaning,
+        evidence: Evidence = Evidence.WORDING,
+        after: str = "",
+        starts_a_clause: bool = False,
     ) -> None:
-        self.pattern, self.meaning, self.evidence, self.after = pattern, meaning, evidence, after
+        self.pattern, self.meaning, self.evidence = pattern, meaning, evidence
+        self.after, self.starts_a_clause = after, starts_a_clause
         start = _LITERAL_START.match(pattern)
         self.key = start[0].replace("\\", "") if start else ""
         self.word: str = max(_WORD.findall(self.key), key=len)

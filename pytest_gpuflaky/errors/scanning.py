@@ -14,13 +14,12 @@ from pytest_gpuflaky.errors import tracebacks
 from pytest_gpuflaky.errors.cuda_messages import CUDA_RULES
 from pytest_gpuflaky.errors.custom import CustomPattern
 from pytest_gpuflaky.errors.library_messages import LIBRARY_RULES
-from pytest_gpuflaky.errors.lines import Finding, read_custom, read_line
-from pytest_gpuflaky.errors.model import GpuError
+from pytest_gpuflaky.errors.lines import Finding, outlasts_handling, read_custom, read_line
 from pytest_gpuflaky.errors.rules import Rule
 
 RULES = (*CUDA_RULES, *LIBRARY_RULES)
 BLOCK_SIZE = 1 << 18
-# A longer line is read in overlapping pieces, each behind the line's head, which says what kind of line it is.
+# A longer line is read in overlapping pieces, each behind the line's head, which says what sort it is.
 _PIECE, _OVERLAP, _HEAD = 4000, 500, 100
 _CACHED_CHARACTERS = 1 << 22
 _COLOUR = r"(?:\x1b|\^\[|␛)\[[\d;?]{0,30}[A-Za-z]"
@@ -30,11 +29,6 @@ _ONLY_LETTERS = bytes(byte if 97 <= byte <= 122 else 32 for byte in range(256))
 
 def blocks_of(text: str) -> Iterator[str]:
     return (text[start : start + BLOCK_SIZE] for start in range(0, len(text), BLOCK_SIZE))
-
-
-def outlasts_handling(error: GpuError) -> bool:
-    """No `except` block can mend a ruined context or a bad card, so these explain what is raised in one."""
-    return error.category in ("fault", "hardware")
 
 
 def scan(blocks: Iterable[str], patterns: Sequence[CustomPattern] = ()) -> Iterator[tuple[int, Finding]]:

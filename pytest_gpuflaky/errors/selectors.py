@@ -24,7 +24,7 @@ def normalise_selector(word: str | int) -> str:
         return text.upper()
     if kind := find_kind(text):
         return str(kind.code or kind.name)
-    raise ValueError(f"{text!r} is not a GPU error's code, name or category. {_suggestion(text)}")
+    raise ValueError(f"{text!r} is not a GPU error's code, name or category. {suggest_selector(text)}")
 
 
 def find_kind(word: str) -> Kind | None:
@@ -66,12 +66,12 @@ def describe_selector(selector: str) -> str:
     return kind.error().label if kind else selector
 
 
-def _suggestion(word: str) -> str:
+def suggest_selector(word: str, categories: bool = True) -> str:
     import difflib
 
-    names = [*CATEGORIES, *NAMED, *(name for kind in BY_CODE.values() for name in (kind.name, *kind.aliases))]
-    spellings = {name.lower(): name for name in names}
-    close = difflib.get_close_matches(word.lower()[:80], spellings, n=1, cutoff=0.7)
-    if close:
+    names = [*NAMED, *(name for kind in BY_CODE.values() for name in (kind.name, *kind.aliases))]
+    spellings = {name.lower(): name for name in (*names, *(CATEGORIES if categories else ()))}
+    if close := difflib.get_close_matches(word.lower()[:80], spellings, n=1, cutoff=0.7):
         return f"Did you mean {spellings[close[0]]}?"
-    return f"Give a number such as 700, a name such as cudaErrorIllegalAddress, or one of {', '.join(CATEGORIES)}."
+    others = f", or a category: {', '.join(CATEGORIES)}" if categories else ""
+    return f"Give a number such as 700 or a name such as cudaErrorAssert{others}."

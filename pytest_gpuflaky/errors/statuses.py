@@ -17,9 +17,8 @@ _STATUS_WORDS: tuple[tuple[Category, tuple[str, ...]], ...] = (
 )
 _RUNTIME_WORDS: tuple[tuple[Category, tuple[str, ...]], ...] = (
     ("hardware", ("device_lost", "requires_reset", "_ecc", "low_power")),
-    ("memory", ("out_of_device_memory", "out_of_resources", "memory_allocation", "allocation_failure")),
-    ("memory", ("bad_alloc",)),
-    ("fault", ("fault", "violation", "illegal", "exception", "timeout", "trap", "unknown", "fatal")),
+    ("memory", ("out_of_", "memory_allocation", "allocation_failure", "bad_alloc", "_oom")),
+    ("fault", ("_fault", "violation", "illegal", "exception", "timeout", "trap", "unknown", "fatal")),
     ("setup", ("initializ", "not_found", "not_available", "no_device", "_isa", "code_object", "build")),
     ("setup", ("binary", "version", "permissions")),
 )
@@ -55,14 +54,24 @@ _APPLICATION_XIDS = {
 # CANN's rt_error_codes.h and acl_base.h. The first digit tells whose fault it is: 1 the caller's, 2 the
 # environment's, 5 the device's or the runtime's.
 _ASCEND_CODES = {
-    "GPU_OUT_OF_MEMORY": (200000, 207001, 207018),
+    "GPU_OUT_OF_MEMORY": (200000, 207001, 207018, 245000),
     "GPU_NOT_FOUND": (207004,),
     "GPU_INIT_FAILED": (500000, 500001, 507008, 507033),
     "GPU_LOST": (507010,),
-    "GPU_MEMORY_CORRUPT": (507053, 507054),
-    "COLLECTIVE_TIMEOUT": (507048,),
-    "ASCEND_CORE_EXCEPTION": (507011, *range(507014, 507019), 507034, 507035, 507036, 507057),
+    "GPU_MEMORY_CORRUPT": (507053, 507054, 507055),
+    "HCCL_ERROR": (507056, 507904),
+    "ASCEND_CORE_EXCEPTION": (507011, *range(507014, 507019), 507034, 507035, 507036, 507048, 507049, 507057),
     "GPU_KERNEL_FAILED": (107019, 107020),
+}
+
+_LEVEL_ZERO_CODES = {
+    "70000001": "GPU_LOST",
+    "70000002": "GPU_OUT_OF_MEMORY",
+    "70000003": "GPU_OUT_OF_MEMORY",
+    "70000004": "GPU_CODE_MISMATCH",
+    "70000006": "GPU_RESET_REQUIRED",
+    "78000001": "GPU_INIT_FAILED",
+    "7ffffffe": "GPU_KERNEL_FAILED",
 }
 
 
@@ -93,11 +102,13 @@ def library_status(name: str) -> Kind | None:
 
 def runtime_status(name: str) -> Kind | None:
     """A status of HSA, Level Zero, Unified Runtime, OpenCL or AscendCL."""
-    if "host_memory" in name:
-        return None
     category = _category(name, _RUNTIME_WORDS, "fault" if name.startswith("hsa") else "usage")
     sticky = category in ("fault", "hardware")
     return Kind(name.upper(), category, "a GPU runtime's own status", sticky=sticky)
+
+
+def level_zero_number(digits: str) -> Kind | None:
+    return NAMED[_LEVEL_ZERO_CODES.get(digits, "GPU_INVALID_USE")]
 
 
 def xid(number: str) -> Kind | None:
