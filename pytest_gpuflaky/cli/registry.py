@@ -27,10 +27,12 @@ from pytest_gpuflaky.quarantine.links import Links
 from pytest_gpuflaky.quarantine.matching import Matcher
 from pytest_gpuflaky.quarantine.registry import load_registry
 from pytest_gpuflaky.quarantine.survey import Listing, list_quarantine
-from pytest_gpuflaky.quarantine.values import utc_today
+from pytest_gpuflaky.quarantine.values import read_text, utc_today
+from pytest_gpuflaky.records.history import find_records, read_records
 from pytest_gpuflaky.report.escaping import json_text
 from pytest_gpuflaky.report.findings import counted
 
+_RECENT_RUNS = 10
 _when_option = click.option(
     "--when",
     multiple=True,
@@ -70,6 +72,7 @@ def add_command(
     )
     if entry.expired(utc_today()):
         warn(f"{entry.expires} is in the past, so this entry quarantines nothing.")
+    signature = _recent_signature(entry, settings.history)
     with edit_registry(settings.registry) as editor:
         namesakes = [other for other in editor.entries if other.test == entry.test]
         old = editor.find(entry) or (namesakes[0] if len(namesakes) == 1 and not when else None)
@@ -79,7 +82,8 @@ def add_command(
             )
         if old and entry.expires is None and (never or old.expired(utc_today())):
             editor.update(old, expires=None)
-        entry = editor.put(replace(entry, when=old.when) if old else entry)
+        entry = replace(entry, when=(old or entry).when, signature=(old and old.signature) or signature)
+        entry = editor.put(entry)
     say(f"{'Updated' if old else 'Added'} {entry.test} in {settings.registry.name}")
     _show_details(entry, Links(settings.root, editor.registry.issue_url))
     file = entry.test.partition("::")[0]
@@ -145,6 +149,18 @@ def list_command(
         say(f"{counted(len(loaded.entries), 'entry', 'entries')} and {counted(markers, 'marker')}.")
     else:
         say("Nothing is in quarantine. To add a test: gpuflaky add TEST --issue REF --reason TEXT")
+
+
+def _recent_signature(entry: Entry, history: Path | None) -> str:
+    """That of the test's latest GPU error, so that tests which flake from the same cause share its issue."""
+    matcher = Matcher([entry])
+    files = find_records([history] if history else [])[-_RECENT_RUNS:]
+    for record in read_records(reversed(files), on_problem=lambda _: None):
+        for test in record.tests:
+            error = next((attempt.error for attempt in test.attempts if attempt.error), None)
+            if error and matcher.covering(test.nodeid) and entry.excuses(error):
+                return read_text(error.signature)
+    return ""
 
 
 def _name(entry: Entry) -> str:

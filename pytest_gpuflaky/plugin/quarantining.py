@@ -77,7 +77,7 @@ class Quarantining:
             _keep_only_held(config, items, listed)
 
     def _hold(self, items: list[pytest.Item]) -> set[pytest.Item]:
-        """Returns the items that an entry names, whether or not its conditions hold here."""
+        """Under `only`, returns the items with an unexpired entry, whether or not it applies here."""
         marked = dict(marker_entries(items))
         if not marked and not self.entry_count:
             return set()
@@ -90,7 +90,8 @@ class Quarantining:
                 entries = marked[item] + entries
             if not entries:
                 continue
-            listed.add(item)
+            if mode == "only" and not all(entry.expired(quarantine.today) for entry in entries):
+                listed.add(item)
             if hold := quarantine.hold(entries):
                 item.stash[NOTE] = hold.note
                 if mode != "ignore":

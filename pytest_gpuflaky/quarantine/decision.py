@@ -42,7 +42,7 @@ class Quarantine:
         self.entries = entries
         self.matcher = Matcher(entries)
         self._links = links
-        self._today = utc_today()
+        self.today = utc_today()
         self._blocking = {name: os.environ.get(name, "") for name in BLOCKING_VARIABLES}
         self._holds: dict[tuple[Entry, ...], Hold | None] = {}
         self._expired: dict[Entry, None] = {}
@@ -68,7 +68,7 @@ class Quarantine:
         return {
             "entries": [entry.as_table() for entry in self.entries],
             "issue_url": self._links.template,
-            "today": self._today.isoformat(),
+            "today": self.today.isoformat(),
             "blocking": self._blocking,
         }
 
@@ -77,7 +77,7 @@ class Quarantine:
         quarantine = cls(
             [read_entry(table) for table in snapshot["entries"]], Links(root, snapshot["issue_url"])
         )
-        quarantine._today = date.fromisoformat(snapshot["today"])
+        quarantine.today = date.fromisoformat(snapshot["today"])
         quarantine._blocking = snapshot["blocking"]
         return quarantine
 
@@ -94,7 +94,7 @@ class Quarantine:
     def _applies(self, entry: Entry) -> bool:
         if entry.when is not ALWAYS and not self._machine.meets(entry.when):
             return False
-        if entry.expired(self._today):
+        if entry.expired(self.today):
             self._expired[entry] = None
             return False
         return True

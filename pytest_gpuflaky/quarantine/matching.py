@@ -65,7 +65,7 @@ class Matcher:
                 self._by_test[pieces[0]] = (*self._by_test.get(pieces[0], ()), entry)
         self._by_gram = _index([pieces for pieces, _ in self._patterns])
         self._by_name: dict[str, tuple[int, ...]] = {}
-        # For a folder, file, class or function: the entries that cover it, and the patterns that may fit below.
+        # For a folder, file, class or function: the entries that cover it, and the patterns that may fit.
         self._inherited: dict[str, tuple[tuple[Entry, ...], tuple[int, ...]]] = {
             "": ((), tuple(self._by_gram.pop("", ())))
         }

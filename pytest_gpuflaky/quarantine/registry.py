@@ -124,6 +124,9 @@ def _parse_toml(path: Path, text: str) -> dict[str, Any]:
     cure = "Text goes in quotes, and each entry starts with [[quarantine]]."
     if "\\" in source:
         cure = "Write paths with /, or put text that has a backslash in 'single quotes'."
+    if unusual := next((c for c in source if c != "\t" and not c.isprintable()), None):
+        cure = f"The line has the invisible character {unusual!a}: type it again with plain spaces."
+        source = ""
     raise InputError(
         f"{path} is not valid TOML: {problem}. {cure}" + (f"\n    {source[:200]}" if source else "")
     )

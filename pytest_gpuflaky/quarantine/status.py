@@ -86,7 +86,7 @@ class Ledger:
 
     def __init__(self, entries: Iterable[Entry], markers_from_records: bool = True) -> None:
         self._entries = list(entries)
-        self._matcher = Matcher(self._entries)
+        self._matcher = Matcher(dict.fromkeys(self._entries))  # A duplicate must not count passes twice.
         self._logs: dict[Entry, dict[str, _Log]] = defaultdict(lambda: defaultdict(_Log))
         self._covering: dict[str, tuple[tuple[Entry, dict[str, _Log]], ...]] = {}
         self._first_expiry = min(

@@ -47,14 +47,15 @@ def write_suite(root):
     (root / "conftest.py").write_text(CONFTEST)
     for file in range(FILES):
         functions = (
-            f"@pytest.mark.parametrize('case', range({CASES}))\ndef test_op_{file}_{function}_cuda(case): pass\n"
+            f"@pytest.mark.parametrize('case', range({CASES}))\n"
+            f"def test_op_{file}_{function}_cuda(case): pass\n"
             for function in range(FUNCTIONS)
         )
         (root / f"test_{file}.py").write_text("import pytest\n" + "".join(functions))
 
 
 def write_registry(path, size):
-    """Each entry covers one test. One in ten is a pattern with no fixed start, and one in ten has a condition."""
+    """Each entry covers one test. A tenth are patterns with no fixed start; a tenth have a condition."""
     lines = ["version = 1", 'issue_url = "https://example.org/issues/{id}"']
     for number in range(size):
         function, case = divmod(number * TESTS // size, CASES)

@@ -114,6 +114,7 @@ def test_a_bare_version_keeps_its_trailing_zero():
         ('quarantine = ["a.py"]\n', "(entry 1): expected a table"),
         ('test = "a.py"\n', "below a line that says [[quarantine]]"),
         ('issue_url = "javascript:alert({id})"\n', "issue_url: expected a URL like"),
+        ("version =\xa01\n", r"invisible character '\xa0'"),
         ('budget = "lots"\n', "budget: expected a number of tests"),
         pytest.param("a = " + "[" * 5000, "nested too deeply", id="nesting"),
         pytest.param(b"version = 1\n# caf\xe9\n", "line 2: this is not UTF-8", id="latin-1"),

@@ -139,6 +139,12 @@ def test_an_entry_for_many_tests_waits_for_its_weakest():
     assert judge([*healthy, long_ago], whole_file, collected=[OTHER]).state == "failing"
 
 
+def test_a_duplicate_entry_does_not_double_the_evidence():
+    ledger = Ledger([ENTRY, ENTRY])
+    ledger.add(run(1, held([PASS])))
+    assert [standing.tests[0].passes for standing in ledger.standings()] == [1, 1]
+
+
 def test_markers_are_learnt_from_the_records():
     ledger = Ledger([])
     for number in range(3):

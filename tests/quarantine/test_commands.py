@@ -1,0 +1,201 @@
+"""`gpuflaky add`, `remove`, `list`, `check` and `release`."""
+
+import json
+import os
+
+import pytest
+from click.testing import CliRunner
+
+from harness import Result
+from pytest_gpuflaky.cli import main
+from pytest_gpuflaky.errors import classify
+from pytest_gpuflaky.quarantine.registry import load_registry
+from pytest_gpuflaky.quarantine.values import utc_today
+from pytest_gpuflaky.records.model import RunRecord, TestRecord
+from pytest_gpuflaky.records.writing import store_record
+from pytest_gpuflaky.retry.attempt import Attempt
+
+TESTS = """
+    class TestModel:
+        def test_save(self): pass
+        def test_load(self): pass
+
+    @pytest.mark.gpu_quarantine("org/lib#3", reason="marked")
+    @pytest.mark.parametrize("size", [1, 2])
+    def test_sizes(size): pass
+
+    def test_healthy(): pass
+"""
+
+
+@pytest.fixture
+def gpuflaky(suite, monkeypatch):
+    """Runs a command in this process, which is far quicker. Tests are still collected in another."""
+    suite.write_tests(TESTS, "tests/test_it.py")
+    monkeypatch.chdir(suite.root)
+
+    def invoke(*arguments):
+        env = dict.fromkeys(os.environ) | suite.environment()
+        done = CliRunner().invoke(main, arguments, env=env, catch_exceptions=False)
+        return Result(done.exit_code, done.stdout, done.stderr)
+
+    return invoke
+
+
+def entries(suite):
+    return load_registry(suite.root / "gpuflaky.toml").entries
+
+
+def write_registry(suite, *tables, top=""):
+    lines = [f"[[quarantine]]\n{table.replace('; ', chr(10))}\n" for table in tables]
+    suite.write("gpuflaky.toml", f"version = 1\n{top}\n" + "".join(lines))
+
+
+def test_add_twice_updates_one_entry_and_remove_takes_it_out(suite, gpuflaky, monkeypatch):
+    test = "tests/test_it.py::TestModel"
+    first = [
+        "--issue",
+        "12",
+        "--reason",
+        "loses it",
+        "--error",
+        "cudaErrorContextIsDestroyed",
+        "--expires",
+        "30d",
+    ]
+    assert gpuflaky("add", test, *first, "--when", "gpu=A30", "--when", "packages.Torch<2.5").status == 0
+    monkeypatch.chdir(suite.root / "tests")
+    assert "Updated" in gpuflaky("add", "./test_it.py::TestModel", "--issue", "#13").stdout
+    [entry] = entries(suite)
+    assert (entry.test, entry.issue, entry.reason, entry.error) == (test, "#13", "loses it", ("709",))
+    assert (str(entry.when), (entry.expires - entry.added).days) == ("gpu A30, torch <2.5", 30)
+    gpuflaky("add", test, "--expires", "never")
+    gpuflaky("add", test, "--issue", "14", "--when", "driver<550")
+    assert [(each.issue, each.expires) for each in entries(suite)] == [("#13", None), ("#14", None)]
+    assert gpuflaky("remove", test, "--when", "driver=<550").status == 0
+    assert [each.issue for each in entries(suite)] == ["#13"]
+    assert gpuflaky("remove", f"{suite.root}/{test}").status == 0
+    assert entries(suite) == ()
+
+
+def test_add_takes_the_signature_of_the_tests_latest_error_from_the_history(suite, gpuflaky):
+    error = classify("RuntimeError: CUDA error: an illegal memory access was encountered")
+    flake = TestRecord(
+        "tests/test_it.py::test_healthy", "passed", attempts=(Attempt("failed", False, error),)
+    )
+    store_record(RunRecord(1, "run", "2026-01-01T00:00:00+00:00", [flake]), suite.root / ".gpuflaky")
+    for test in ("test_healthy", "test_sizes"):
+        gpuflaky("add", f"tests/test_it.py::{test}", "--issue", "1")
+    assert [entry.signature for entry in entries(suite)] == [error.signature, ""]
+
+
+def test_adding_an_expired_test_again_quarantines_it_again(suite, gpuflaky):
+    write_registry(suite, "test = 'tests'; issue = 1; expires = 2001-01-01")
+    gpuflaky("add", "tests", "--issue", "2")
+    assert not entries(suite)[0].expired(utc_today())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["add", "a.py"], "needs an issue"),
+        (["add", "a.py", "--issue", " "], "needs an issue"),
+        (["add", "", "--issue", "1"], "names no file"),
+        (["add", "a.py", "--issue", "1", "--error", "99999"], "--error: '99999' is not a GPU error"),
+        (["add", "a.py", "--issue", "1", "--expires", "soon"], "--expires: expected a date"),
+        (["add", "a.py", "--issue", "1", "--when", "A30"], "--when: expected a condition"),
+        (["add", "a.py", "--issue", "1", "--when", "gpus=A30"], "Did you mean 'gpu'?"),
+        (["add", "a.py", "--issue", "1", "--reason", "\udcff"], "not valid Unicode"),
+        (
+            ["remove", "tests/test_it.py::TestModel::test_save"],
+            "covered by the entry tests/test_it.py::TestModel",
+        ),
+        (["remove", "tests/test_it.py::TestModl"], "Did you mean tests/test_it.py::TestModel?"),
+        (["check", "--budget", "lots"], "--budget: expected"),
+        (["check", "--registry", "typo.toml"], "does not exist"),
+        (["release", "--history", "typo"], "does not exist"),
+        (["release", "--max-rate", "nan"], "expected a share"),
+    ],
+)
+def test_bad_usage_exits_2_and_changes_nothing(suite, gpuflaky, arguments, expected):
+    write_registry(suite, "test = 'tests/test_it.py::TestModel'; issue = 1")
+    before = entries(suite)
+    result = gpuflaky(*arguments)
+    assert (result.status, entries(suite)) == (2, before)
+    assert expected in result.stderr
+
+
+def test_list_shows_entries_and_markers(suite, gpuflaky):
+    top = 'issue_url = "https://github.com/org/repo/issues/{id}"'
+    write_registry(suite, "test = 'tests/test_it.py::TestModel'; issue = 1", top=top)
+    rows = gpuflaky("list", "--format", "json").json["entries"]
+    assert [(row["test"], row["place"], row["matches"], row["link"]) for row in rows] == [
+        ("tests/test_it.py::TestModel", "gpuflaky.toml:3", 2, "https://github.com/org/repo/issues/1"),
+        ("tests/test_it.py::test_sizes", "tests/test_it.py:6", 2, "https://github.com/org/lib/issues/3"),
+    ]
+
+
+def test_where_the_tests_cannot_be_imported_list_still_works_but_check_does_not_pass(suite, gpuflaky):
+    suite.write("conftest.py", "import a_missing_framework")
+    write_registry(suite, r'test = "tests"; issue = 1; reason = "\u001b[2Jwiped"')
+    listed, checked = gpuflaky("list"), gpuflaky("check")
+    assert (listed.status, checked.status) == (0, 2)
+    assert r"reason: \x1b[2Jwiped" in listed.stdout
+    assert "a_missing_framework" in listed.stderr
+    assert "a_missing_framework" in checked.stderr
+
+
+def test_check_passes_a_sound_quarantine_and_leaves_the_last_runs_report(suite, gpuflaky):
+    suite.write("pytest.ini", "[pytest]\naddopts = -k healthy --junitxml=junit.xml\n")
+    suite.write("junit.xml", "the last run")
+    suite.write("tests/test_jax.py", "import pytest; pytest.importorskip('a_missing_framework')")
+    write_registry(
+        suite,
+        "test = 'tests/test_it.py::TestModel'; issue = 1; when = { gpu = 'A30' }",
+        "test = 'tests/test_it.py::TestModel'; issue = 2; when = { gpu = 'L4' }",
+        "test = 'tests/test_jax.py::test_jit'; issue = 3",
+        top="budget = '80%'",
+    )
+    result = gpuflaky("check")
+    assert result.status == 0, result
+    assert "4 of 5 tests" in result.stdout
+    assert "tests/test_jax.py skips itself" in result.stderr
+    assert (suite.root / "junit.xml").read_text() == "the last run"
+
+
+def test_check_finds_each_kind_of_problem(suite, gpuflaky):
+    suite.write("tests/test_broken.py", "import a_missing_framework")
+    old = "pytestmark = pytest.mark.gpu_quarantine(1, expires='2001-01-01')\ndef test_a(): pass"
+    suite.write_tests(old, "test_old.py")
+    write_registry(
+        suite,
+        "test = 'tests/test_it.py::TestModel'",
+        "test = './tests/test_it.py::TestModel'; issue = 1",
+        "test = 'tests/test_it.py::test_sizes'; issue = 1",
+        "test = 'tests/test_it.py::test_helthy'; issue = 1",
+        "test = 'old/test_moved.py::TestModel::test_save'; issue = 1",
+        "test = 'tests/test_broken.py::test_a'; issue = 1",
+    )
+    result = gpuflaky("check", "--budget", "3", "--format", "json")
+    findings = result.json["findings"]
+    assert result.status == 1
+    assert sorted((finding["rule"], finding["place"]) for finding in findings) == [
+        ("duplicate", "gpuflaky.toml:5"),
+        ("duplicate", "tests/test_it.py:6"),
+        ("expired", "test_old.py"),
+        ("no-issue", "gpuflaky.toml:3"),
+        ("not-collected", "tests/test_broken.py"),
+        ("over-budget", "gpuflaky.toml"),
+        ("unmatched", "gpuflaky.toml:11"),
+        ("unmatched", "gpuflaky.toml:14"),
+    ]
+    assert "Did you mean tests/test_it.py::test_healthy?" in json.dumps(findings)
+    assert "Did you mean tests/test_it.py::TestModel::test_save?" in json.dumps(findings)
+
+
+def test_release_with_no_history_says_so_and_removes_nothing(suite, gpuflaky):
+    write_registry(suite, "test = 'tests'; issue = 1")
+    result = gpuflaky("release", "--write", "--no-collect")
+    assert (result.status, len(entries(suite))) == (0, 1)
+    assert "no evidence" in result.stdout
+    assert "--gpuflaky-quarantined=only" in result.stdout
