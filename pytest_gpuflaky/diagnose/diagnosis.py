@@ -1,6 +1,8 @@
 """The result of `gpuflaky diagnose`. Its JSON form is these classes, field for field."""
 
+import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any
 
@@ -69,21 +71,27 @@ class Diagnosis:
         return self.verdict != "not-reproduced" or any(check.findings for check in self.sanitizer)
 
     def redacted(self, redactor: Redactor) -> "Diagnosis":
-        safe: Diagnosis = _redacted(self, redactor)
-        return replace(
-            safe, test=redactor.nodeid(self.test), culprits=list(map(redactor.nodeid, self.culprits))
-        )
+        """Only a test's parameters can hold a secret: PASSWORD=postgres must not rename test_postgres.py."""
+        names = "|".join(re.escape(nodeid.partition("[")[0]) for nodeid in (self.test, *self.culprits))
+
+        def scrub(text: str) -> str:
+            pieces = re.split(f"({names})", text)
+            pieces[::2] = map(redactor.text, pieces[::2])
+            return "".join(pieces)
+
+        safe: Diagnosis = _redacted(self, scrub)
+        return safe
 
 
-def _redacted(value: Any, redactor: Redactor) -> Any:
+def _redacted(value: Any, scrub: Callable[[str], str]) -> Any:
     if isinstance(value, str):
-        return redactor.text(value)
+        return scrub(value)
     if isinstance(value, list):
-        return [_redacted(item, redactor) for item in value]
+        return [_redacted(item, scrub) for item in value]
     if isinstance(value, dict):
-        return {key: _redacted(item, redactor) for key, item in value.items()}
+        return {key: _redacted(item, scrub) for key, item in value.items()}
     if is_dataclass(value) and not isinstance(value, type):
-        return replace(value, **_redacted(vars(value), redactor))
+        return replace(value, **_redacted(vars(value), scrub))
     return value
 
 

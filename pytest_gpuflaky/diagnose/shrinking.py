@@ -10,7 +10,7 @@ from collections.abc import Callable
 Tests = tuple[str, ...]
 
 SEARCH_RISK = 0.1
-FINAL_RISK = 0.005
+FINAL_RISK = 0.001
 MAX_REPEATS = 30
 
 
@@ -31,7 +31,8 @@ class Shrinker:
             candidates, needed = candidates[:last], (candidates[last], *needed)
             if not candidates or self._fails(needed):
                 break
-            self._look_for_luck()
+            # Either there is a second culprit or a pass was luck. Repeating a known failure tells which.
+            self._repeat_smallest(2)
         self._drop_innocents()
         return self.smallest
 
@@ -46,12 +47,13 @@ class Shrinker:
                 passing = middle
         return failing - 1
 
-    def _look_for_luck(self) -> None:
-        """Either there is a second culprit or a pass was luck. Repeating a known failure tells which."""
-        for _ in range(2):
+    def _repeat_smallest(self, times: int) -> None:
+        for _ in range(times):
             self._results[self.smallest].append(self._breaks(self.smallest))
 
     def _drop_innocents(self) -> None:
+        if len(self.smallest) > 1:
+            self._repeat_smallest(4)
         for test in reversed(self.smallest):
             if len(self.smallest) > 1:
                 self._fails(tuple(other for other in self.smallest if other != test), FINAL_RISK)
