@@ -55,12 +55,12 @@ class Quarantine:
     @classmethod
     def of_markers_alone(cls, root: Path) -> "Quarantine":
         """Takes only `issue_url` from the registry, and does not mind a broken one."""
-        from pytest_gpuflaky.quarantine.layout import toml
+        import tomli
 
         issue_url = None
         with suppress(InputError, ValueError, KeyError, RecursionError):
             text = read_registry_text(root / "gpuflaky.toml").removeprefix("\ufeff")
-            issue_url = read_issue_url(toml.loads(text.partition("\n[[")[0] + "\n")["issue_url"])
+            issue_url = read_issue_url(tomli.loads(text.partition("\n[[")[0] + "\n")["issue_url"])
         return cls((), Links(root, issue_url))
 
     def snapshot(self) -> dict[str, Any]:

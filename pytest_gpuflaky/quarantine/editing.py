@@ -82,7 +82,12 @@ class Editor:
         if updated != entry:
             index = self.entries.index(entry)
             block = self._blocks[index]
-            block.text = self._with_newlines(_rewrite(block.text, entry, updated))
+            try:
+                block.text = self._with_newlines(_rewrite(block.text, entry, updated))
+            except tomlkit.exceptions.TOMLKitError as error:
+                raise InputError(
+                    f"{self.registry.path}: the entry for {entry.test} must be changed by hand: {error}"
+                ) from None
             self.entries[index], self.changed = updated, True
             self._by_identity.pop(entry.identity, None)
             self._by_identity[updated.identity] = updated

@@ -1,16 +1,8 @@
 """Where each entry stands in the registry's text."""
 
 import re
-import sys
 from dataclasses import dataclass
 from itertools import pairwise
-
-if sys.version_info >= (3, 11):
-    import tomllib as toml
-else:
-    import tomli as toml
-
-__all__ = ["Block", "split_blocks", "toml"]
 
 _HEADER = re.compile(r"""[ \t]*\[\[[ \t]*(["']?)quarantine\1[ \t]*\]\]""")
 # Strings and comments are matched only to be stepped over: they may hold what looks like a header.

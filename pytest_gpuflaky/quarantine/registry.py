@@ -104,11 +104,12 @@ def _read_directly(path: Path, text: str, document: dict[str, Any]) -> Registry:
 
 
 def _parse_toml(path: Path, text: str) -> dict[str, Any]:
-    from pytest_gpuflaky.quarantine.layout import toml
+    # Compiled, it is nearly three times as fast as tomllib, and it reads the same TOML on every Python.
+    import tomli
 
     try:
         # As a float, version 12.10 would become 12.1.
-        return toml.loads(text, parse_float=str)
+        return tomli.loads(text, parse_float=str)
     except RecursionError:
         raise InputError(f"{path}: its arrays or tables are nested too deeply.") from None
     except ValueError as error:

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+import tomli
 
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.quarantine.conditions import KEYS
 from pytest_gpuflaky.quarantine.editing import edit_registry
 from pytest_gpuflaky.quarantine.entry import READERS, Entry, read_entry
-from pytest_gpuflaky.quarantine.layout import toml
 from pytest_gpuflaky.quarantine.registry import MAX_BYTES, load_registry, parse_registry
 from pytest_gpuflaky.quarantine.schema import RegistryFile
 
@@ -156,7 +156,7 @@ def test_the_published_schema_is_that_of_the_models_and_accepts_the_documented_f
     assert schema == {"$schema": schema["$schema"], **RegistryFile.model_json_schema()}
     keys = schema["$defs"]["EntryTable"]["properties"]
     assert (list(keys), tuple(keys["when"]["properties"])) == (list(READERS), KEYS)
-    document = json.loads(json.dumps(toml.loads(documented_registry()), default=str))
+    document = json.loads(json.dumps(tomli.loads(documented_registry()), default=str))
     jsonschema.validate(document, schema)
     document["quarantine"][0]["isue"] = 1
     with pytest.raises(jsonschema.ValidationError):
