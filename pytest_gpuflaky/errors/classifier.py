@@ -17,10 +17,9 @@ def classify(exception_or_text: BaseException | str | bytes, patterns: Sequence[
 
     `patterns` are more messages to recognise, each as `category: regular expression`.
     """
-    if isinstance(exception_or_text, bytes):
-        return _best(exception_or_text.decode(errors="replace"), patterns)
-    if isinstance(exception_or_text, str):
-        return _best(exception_or_text, patterns)
+    if not isinstance(exception_or_text, BaseException):
+        text = exception_or_text
+        return _best(text.decode(errors="replace") if isinstance(text, bytes) else str(text), patterns)
     found = [
         (error, link.handled)
         for link in links_of(exception_or_text)

@@ -41,7 +41,6 @@ _VARIANTS = (
     ("context is already current", 202, False),
     ("illegal memory access", 700, False),
     ("illegal address", 700, False),
-    ("an illegal memory access", 700, False),
     ("illegal instruction", 715, False),
     ("device-side assert", 710, False),
     ("launch timed out", 702, False),

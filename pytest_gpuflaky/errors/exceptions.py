@@ -1,12 +1,14 @@
 """Walk an exception's chain and groups. They are the tests' own, so nothing about them is trusted."""
 
-import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar, cast
 
 _MOST_EXCEPTIONS = 10_000
-_OUTCOMES = ("Skipped", "XFailed", "SkipTest")
-_CHILD_FAILURES = ("CalledProcessError", "TimeoutExpired")
+# How the messages of pytest.raises and of unittest's comparisons of text begin.
+_COMPARISONS = ("Regex ", "Pattern ", "'", '"', "b'", "{'", "['")
+
+_Value = TypeVar("_Value")
 
 
 class Link(NamedTuple):
@@ -17,87 +19,88 @@ class Link(NamedTuple):
     """Whether the text is the output of a child process that failed."""
 
 
-def links_of(exception: BaseException) -> Iterator[Link]:
+def links_of(exception: object) -> Iterator[Link]:
     """The texts in which a GPU error may be named, the latest first."""
-    seen: dict[int, BaseException] = {}
-    waiting = [(exception, False)]
+    seen: dict[int, object] = {}
+    waiting = deque([(exception, False)])
     while waiting and len(seen) < _MOST_EXCEPTIONS:
         current, handled = waiting.pop()
-        if id(current) in seen:
+        if id(current) in seen or not _is_a(current, "BaseException"):
             continue
         seen[id(current)] = current
-        if _is_a(current, _CHILD_FAILURES):
+        is_outcome = _is_a(current, "Skipped", "XFailed", "SkipTest")
+        if _is_a(current, "CalledProcessError", "TimeoutExpired"):
             # Its own message quotes the command line, which is not evidence.
-            for stream in ("stderr", "output"):
+            for stream in ("output", "stderr"):
                 yield Link(_text(_attribute(current, stream)), handled, from_child=True)
-        elif not _is_a(current, _OUTCOMES):
+        elif not is_outcome:
             yield Link(_report(current), handled)
-        waiting += [(inner, handled) for inner in _causes(current)]
-        context = _attribute(current, "__context__")
-        if isinstance(context, BaseException) and _follows_from_context(current):
-            waiting.insert(0, (context, handled or not _is_a(current, _OUTCOMES)))
+        waiting.extend((inner, handled) for inner in _causes(current))
+        if _follows_from_context(current):
+            # Last in line, so that an exception which is also someone's cause is reached as that first.
+            waiting.appendleft((_attribute(current, "__context__"), handled or not is_outcome))
 
 
-def _causes(exception: BaseException) -> list[BaseException]:
-    members = _attribute(exception, "exceptions")
-    arguments = _attribute(exception, "args")
+def _causes(exception: object) -> list[object]:
     # Ray keeps the task's exception in `cause`, and torch.compile in `inner_exception`.
     inner = [_attribute(exception, name) for name in ("__cause__", "cause", "inner_exception")]
-    for group in (members, () if isinstance(exception, AssertionError) else arguments):
-        inner += group if type(group) in (tuple, list) and isinstance(group, tuple | list) else ()
-    return [
-        each for each in inner if issubclass(type(each), BaseException) and isinstance(each, BaseException)
-    ]
+    arguments = [] if _is_a(exception, "AssertionError") else _items(exception, "args")
+    return [*inner, *_items(exception, "exceptions"), *arguments]
 
 
-def _follows_from_context(exception: BaseException) -> bool:
+def _follows_from_context(exception: object) -> bool:
     """An assertion in an `except` block, like a `pytest.raises` mismatch, is the test's own judgement."""
-    return (
-        not isinstance(exception, AssertionError) and _attribute(exception, "__suppress_context__") is False
-    )
+    return not _is_a(exception, "AssertionError") and _attribute(exception, "__suppress_context__") is False
 
 
-def _report(exception: BaseException) -> str:
+def _report(exception: object) -> str:
     """The exception as the last lines of a traceback show it."""
     message = _text(exception)
-    if isinstance(exception, AssertionError):
+    if _is_a(exception, "AssertionError"):
         message = _without_comparison(message)
-    notes = _attribute(exception, "__notes__")
     kind = type(exception)
     name = kind.__name__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__name__}"
-    return "\n".join([f"{name}: {message}", *(map(_text, notes) if isinstance(notes, list) else ())])
+    return "\n".join([f"{name}: {message}", *map(_text, _items(exception, "__notes__"))])
 
 
 def _without_comparison(message: str) -> str:
     """Keep an assertion's own message, as in `assert child.returncode == 0, child.stderr`."""
-    if message.startswith("Regex pattern did not match"):
+    if message.startswith(_COMPARISONS) or " differ: " in message[:20]:
         return ""
     own, found, comparison = f"\n{message}".partition("\nassert ")
-    if found:
-        comparison = comparison.partition("\n")[0]
-        if not own:
-            return f"assert {comparison}"
-        return "" if re.search("CUDA|cuda|[Ee]rror", comparison) and "'" in comparison else own[1:]
-    if re.match(
-        r"[\"'].{0,2000}?[\"'] (?:!=|==|not found in|does not match|unexpectedly)|\w+ differ: ", message
-    ):
-        return ""
-    return message
+    if not found:
+        return message
+    comparison = comparison.partition("\n")[0]
+    if not own:
+        return f"assert {comparison}"
+    compares_text = comparison.startswith(("'", '"')) or comparison.endswith(("'", '"'))
+    return "" if compares_text else own[1:]
 
 
-def _is_a(exception: BaseException, names: tuple[str, ...]) -> bool:
-    return any(kind.__name__ in names for kind in type(exception).__mro__)
+def _is_a(value: object, *names: str) -> bool:
+    """By name, which needs no import of pytest or subprocess, and runs none of the value's own code."""
+    return any(kind.__name__ in names for kind in type(value).__mro__)
 
 
-def _attribute(exception: BaseException, name: str) -> object:
-    try:
-        return getattr(exception, name, None)
-    except Exception:
-        return None
+def _items(exception: object, name: str) -> list[object]:
+    value = _attribute(exception, name)
+    return list(cast("list[object]", value)) if type(value) in (tuple, list) else []
+
+
+def _attribute(exception: object, name: str) -> object:
+    return _attempt(lambda: getattr(exception, name, None))
 
 
 def _text(value: object) -> str:
+    if type(value) is bytes:
+        return value.decode(errors="replace")
+    return _attempt(lambda: str(value)) or ""
+
+
+def _attempt(read: Callable[[], _Value]) -> _Value | None:
     try:
-        return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-    except Exception:
-        return ""
+        return read()
+    except KeyboardInterrupt:
+        raise
+    except BaseException:  # Such as pytest.fail, which is not an Exception.
+        return None

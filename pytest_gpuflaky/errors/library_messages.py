@@ -15,7 +15,8 @@ from pytest_gpuflaky.errors.statuses import (
 # What follows a library's name when it reports a failure of its own, and not a numerical error or a success.
 _FAILED = (
     r"(?: (?:api|runtime|call|function))? (?:error|failure|failed)"
-    r"(?![: ]*(?:\d+[.e][\d-]|\w*success|none|no error))(?:[:(,.!]| (?:in|at|with|code|status)\b| ?[(\d]| \S+:\d|$)"
+    r"(?![: ]*(?:\d+[.e][\d-]|\w*success|none|no error))"
+    r"(?:[:(,.!]| (?:in|at|with|code|status)\b| ?[(\d]| \S+:\d|$)"
 )
 _FFT = (
     "(?:invalid_(?:plan|type|value|size|device)|(?:alloc|exec|setup)_failed|(?:internal|parse|license)_error"

@@ -19,7 +19,7 @@ _CATEGORY_ORDER = ("hardware", "fault", "memory", "setup", "usage", "library", "
 # Errors that mostly follow another one, or that say only that something failed.
 _CONSEQUENCES = ("CUDA_ERROR_DEINITIALIZED", "GPU_KERNEL_FAILED", "GPU_INIT_FAILED")
 _CALL = r"\b(?:cu(?:da|blas|dnn|fft|solver|sparse)?|hip)(?!Error|Success|Status)[A-Z][a-z][A-Za-z]{2,40}"
-_CLAUSE_OPENERS = ("error ", "with ", "due to ", "failure ", "failed ", "returned ", "was ", "is ", "cuda ")
+_CLAUSE_OPENERS = ("error ", "with ", "due to ", "failure ", "failed ", "returned ", "was ", "is ", "cuda ", " an ")
 
 
 class Finding(NamedTuple):

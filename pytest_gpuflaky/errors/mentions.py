@@ -8,7 +8,7 @@ _PREFIX = re.compile(
     r"(?: ?(?:(?:##)?\[[^\]]{0,60}\](?:<std\w+>)?:?|\([^()]{0,60}pid=[^()]{0,60}\)|#?\d[\d:.,tz/+-]*(?= |$)"
     r"|(?:error|warning|info)(?= \d)|[\w.-]+ +\|(?= ))(?:(?<!z) -(?= ))?){0,8}"
 )
-_EXCEPTION = re.compile(r"([\w.]*(?:error|exception)\w*)(?:\(\w+\))?(?::(?!:)|$)")
+_EXCEPTION = re.compile(r"([\w.]{0,120}(?:error|exception)\w{0,40})(?:\(\w+\))?(?::(?!:)|$)")
 _CODE = re.compile(
     r"(?:if|for|while|with|case|else)\b.*[:{;)]$|return [^ ]+(?:$|[(,])|from \S+ import "
     r"|(?:[\w.\[\]]+, )*[\w.\[\]]+ +[+|]?= |\w+ \w+ = .*;$"

@@ -7,7 +7,10 @@ from functools import cached_property, lru_cache
 from pytest_gpuflaky.errors import mentions
 from pytest_gpuflaky.errors.lines import Finding, outlasts_handling
 
-_FATAL = r"what\(\):|terminate called|check failed|fatal|abort|panic|gpuassert|watchdog|(?:^|[ \[])f\d{0,4} "
+_FATAL = (
+    r"what\(\):|terminate called|check failed|fatal|abort(?:ing|ed)|panic|gpuassert|watchdog"
+    r"|(?:^|[ \[])f\d{0,4} "  # glog's level
+)
 # TensorFlow logs the last two as errors, and then goes on without the GPU or with less memory.
 _CALM = (
     r"\b(?:info|debug|(?<!nccl )warn|warning|note|caught)\b|(?:^|[:\]] |\[)[iw]\d{0,4}[ \]]"

@@ -1,14 +1,14 @@
 """Find the GPU errors in text of any size, in linear time and bounded memory.
 
 A log repeats itself but for its numbers, so the rules are tried once on each new shape of line: the line in
-lower case, with its digits masked. They run over a whole block of new shapes at a time, and only those
-rules run whose first words occur in it.
+lower case, with digits and test names masked. They run over a whole block of new shapes at a time, and only
+those rules run whose first words occur in it.
 """
 
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, compress, count
 
 from pytest_gpuflaky.errors import tracebacks
 from pytest_gpuflaky.errors.cuda_messages import CUDA_RULES
@@ -18,6 +18,7 @@ from pytest_gpuflaky.errors.lines import Finding, outlasts_handling, read_custom
 from pytest_gpuflaky.errors.rules import Rule
 
 RULES = (*CUDA_RULES, *LIBRARY_RULES)
+_WORDS = {rule.word for rule in RULES}
 BLOCK_SIZE = 1 << 18
 # A longer line is read in overlapping pieces, each behind the line's head, which says what sort it is.
 _PIECE, _OVERLAP, _HEAD = 4000, 500, 100
@@ -103,17 +104,16 @@ class _Reader:
                 yield index, finding
 
     def _built_in(self, lines: list[str], lower: str) -> dict[int, Finding]:
-        masked = lower.encode("ascii", "replace")
-        if b"0x" in masked:
-            masked = re.sub(rb"0x[0-9a-f]+", b"0x0", masked)
-        shapes = masked.translate(_MASK_DIGITS).split(b"\n")
-        self._learn(shapes)
+        shapes = _shapes(lower)
+        distinct = set(shapes)
+        self._learn(distinct)
+        matched = {shape: rules for shape in distinct if (rules := self._rules[shape])}
         found = {}
-        for index, rules in [hit for hit in enumerate(map(self._rules.__getitem__, shapes)) if hit[1]]:
-            line = lines[index]
-            # Lines of one shape differ only in their digits, which matter only where a rule reads a number.
-            numbers = [rule.regex.findall(line.lower()) for rule in rules if rule.reads_digits]
-            key = (shapes[index], *map(tuple, numbers))
+        for index in compress(count(), map(matched.__contains__, shapes)) if matched else ():
+            line, rules = lines[index], matched[shapes[index]]
+            # Lines of one shape mean the same, except where a rule reads a number.
+            numbers = [tuple(rule.regex.findall(line.lower())) for rule in rules if rule.reads_digits]
+            key = (shapes[index], *numbers)
             if key not in self._findings:
                 self._findings[key] = read_line(line, rules)
                 self._cached_characters += len(line)
@@ -121,20 +121,30 @@ class _Reader:
                 found[index] = finding
         return found
 
-    def _learn(self, shapes: list[bytes]) -> None:
+    def _learn(self, shapes: set[bytes]) -> None:
         """Work out which rules match each shape that has not been seen."""
         if self._cached_characters > _CACHED_CHARACTERS:
             self._rules, self._findings, self._cached_characters = {}, {}, 0
-        new = list(set(shapes).difference(self._rules))
+        new = list(shapes.difference(self._rules))
         self._rules.update(dict.fromkeys(new, ()))
         joined = b"\n".join(new)
         self._cached_characters += len(joined) + 32 * len(new)
         vocabulary = b" ".join(set(joined.translate(_ONLY_LETTERS).split())).decode()
         text = joined.decode()
         starts = [0, *accumulate(len(shape) + 1 for shape in new)]
-        for rule in [rule for rule in RULES if rule.word in vocabulary and rule.key in text]:
+        words = {word for word in _WORDS if word in vocabulary}
+        for rule in [rule for rule in RULES if rule.word in words and rule.key in text]:
             search, position = rule.regex.search, 0
             while match := search(text, position):
                 index = bisect_right(starts, match.start()) - 1
                 self._rules[new[index]] += (rule,)
                 position = starts[index + 1]
+
+
+def _shapes(lower: str) -> list[bytes]:
+    masked = lower.encode("ascii", "replace")
+    if b"0x" in masked:
+        masked = re.sub(rb"0x[0-9a-f]+", b"0x0", masked)
+    if b"test_" in masked:
+        masked = re.sub(rb"test_(?<!\wtest_)\w+", b"test_", masked)
+    return masked.translate(_MASK_DIGITS).split(b"\n")

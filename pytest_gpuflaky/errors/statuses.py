@@ -125,8 +125,8 @@ def ascend_number(number: str) -> Kind | None:
             return NAMED[name]
     if number[1:3] == "61":
         return NAMED["ASCEND_OPERATOR_ERROR"]
-    name = {"1": "GPU_INVALID_USE", "2": "GPU_INIT_FAILED", "5": "GPU_KERNEL_FAILED"}.get(number[0])
-    return NAMED[name] if name else None
+    general = {"1": "GPU_INVALID_USE", "2": "GPU_INIT_FAILED", "5": "GPU_KERNEL_FAILED"}.get(number[0])
+    return NAMED[general] if general else None
 
 
 def _category(name: str, table: tuple[tuple[Category, tuple[str, ...]], ...], default: Category) -> Category:

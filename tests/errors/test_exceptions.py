@@ -127,7 +127,7 @@ def test_assertions_about_messages():
     case = unittest.TestCase()
 
     def unittest_mismatch(actual, expected):
-        with case.assertRaisesRegex(RuntimeError, expected):
+        with case.assertRaisesRegex(RuntimeError, expected):  # noqa: PT027
             raise RuntimeError(actual)
 
     for check in (
