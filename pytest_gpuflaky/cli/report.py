@@ -1,5 +1,6 @@
 """`gpuflaky report`."""
 
+import gc
 import sys
 from datetime import datetime, timezone
 from pathlib import Path
@@ -51,7 +52,11 @@ def report_command(
     files = find_records(records or filter(None, [settings.history]))
     if output and output.exists() and any(output.samefile(path) for path in records if path.is_file()):
         raise InputError(f"{output} is one of the records to read. Give -o another name.")
-    report = _build(files, settings)
+    gc.disable()  # Records hold no cycles, and searching them for some took 7% of the time.
+    try:
+        report = _build(files, settings)
+    finally:
+        gc.enable()
     if records and report.problems and not report.runs:
         raise InputError("None of the given files is a run record that can be read.")
     format_name = format_name or FORMAT_BY_SUFFIX.get(output.suffix.lower() if output else "", "text")

@@ -1,5 +1,6 @@
 """Read run records: one file, or any mix of files and folders."""
 
+import codecs
 import functools
 import json
 import re
@@ -100,13 +101,13 @@ def _type_adapter(kind: Any, config: Any) -> "TypeAdapter[Any]":
     return TypeAdapter(kind, config=config)
 
 
-def _read(path: Path) -> str:
+def _read(path: Path) -> bytes:
     try:
         if path.stat().st_size > MAX_RECORD_BYTES:
             raise InputError(
                 f"{path} is larger than {MAX_RECORD_BYTES >> 20} MiB, the limit for a run record."
             )
-        return path.read_text(encoding="utf-8-sig", errors="replace")
+        return path.read_bytes().removeprefix(codecs.BOM_UTF8)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
 
@@ -123,11 +124,11 @@ def _peek_start(path: Path) -> datetime:
         return _NEVER
 
 
-def _explain(path: Path, content: str, error: "ValidationError") -> str:
+def _explain(path: Path, content: bytes, error: "ValidationError") -> str:
     first = error.errors(include_input=False)[0]
     if first["type"] == "json_invalid":
         return f"{path} is torn, or is not JSON ({first['msg']}). Copy it again, or delete it."
-    data = json.loads(content)
+    data = json.loads(content.decode(errors="replace"))
     if isinstance(data, dict) and isinstance(data.get("version"), int) and data["version"] > FORMAT_VERSION:
         return _other_version(path, data["version"])
     return _no_record(path, ".".join(map(str, first["loc"])) or "top level", first["msg"])

@@ -29,9 +29,9 @@ class Quarantine:
     def add(self, record: RunRecord) -> None:
         self._ledger.add(record)
         notes = {test.nodeid: test.quarantine for test in record.tests if test.quarantine}
-        if self._marked:
+        if unnoted := self._marked.keys() - notes.keys():
             ran = chain(*(process.nodeids for process in record.processes))
-            for nodeid in (self._marked.keys() & ran) - notes.keys():
+            for nodeid in unnoted.intersection(ran):
                 # It ran as an ordinary test. Unless a condition explains that, its marker is gone or expired.
                 if not self._marked[nodeid].when:
                     del self._marked[nodeid]
