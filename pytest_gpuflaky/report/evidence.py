@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
-from datetime import date
+from datetime import date, timedelta
 from itertools import chain
 from pathlib import Path
 
@@ -10,8 +10,8 @@ from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.quarantine.entry import Entry
 from pytest_gpuflaky.quarantine.matching import Matcher
 from pytest_gpuflaky.quarantine.registry import load_registry
-from pytest_gpuflaky.quarantine.status import Ledger, Standing
-from pytest_gpuflaky.records.history import find_records, read_record
+from pytest_gpuflaky.quarantine.status import GONE_AFTER, Ledger, Standing
+from pytest_gpuflaky.records.history import find_records, parse_time, read_record
 from pytest_gpuflaky.records.model import QuarantineNote, RunRecord
 
 RECORDS_FOR_SUITE_SIZE = 64
@@ -24,27 +24,30 @@ class Quarantine:
 
     def __init__(self, entries: Iterable[Entry]) -> None:
         self._ledger = Ledger(entries)
-        self._marked: dict[str, QuarantineNote] = {}
+        self._marked: dict[str, tuple[QuarantineNote, date]] = {}
+        self._newest = date.min
 
     def add(self, record: RunRecord) -> None:
         self._ledger.add(record)
+        self._newest = day = parse_time(record.started_at).date()
         notes = {test.nodeid: test.quarantine for test in record.tests if test.quarantine}
         if unnoted := self._marked.keys() - notes.keys():
-            ran = chain(*(process.nodeids for process in record.processes))
-            for nodeid in unnoted.intersection(ran):
-                # It ran as an ordinary test. Unless a condition explains that, its marker is gone or expired.
-                if not self._marked[nodeid].when:
+            for nodeid in unnoted.intersection(chain(*(process.nodeids for process in record.processes))):
+                # It ran as an ordinary test, so its marker is gone, unless the marker explains that.
+                note, _ = self._marked[nodeid]
+                if not note.when and not (note.expires and note.expires < day.isoformat()):
                     del self._marked[nodeid]
-        self._marked.update((nodeid, note) for nodeid, note in notes.items() if note.source == "marker")
+        self._marked.update(
+            (nodeid, (note, day)) for nodeid, note in notes.items() if note.source == "marker"
+        )
 
-    def standings(self, today: date, with_lapsed_markers: bool = False) -> list[Standing]:
-        markers = {note.test for note in self._marked.values()}
+    def standings(self, today: date, markers_seen_within: timedelta = GONE_AFTER) -> list[Standing]:
+        markers = {
+            note.test for note, day in self._marked.values() if self._newest - day <= markers_seen_within
+        }
+        standings = self._ledger.standings(today=today)
         return [
-            standing
-            for standing in self._ledger.standings(today=today)
-            if standing.entry.source == "registry"
-            or standing.entry.test in markers
-            or (with_lapsed_markers and standing.expired)
+            found for found in standings if found.entry.source == "registry" or found.entry.test in markers
         ]
 
 
@@ -91,7 +94,7 @@ def needed_for_release(old: list[Path], registry: Path, today: date) -> set[Path
             continue
         run_ids[path] = record.run_id
         quarantine.add(record)
-    standings = quarantine.standings(today, with_lapsed_markers=True)
+    standings = quarantine.standings(today, markers_seen_within=timedelta.max)
     needed = {run_id for standing in standings for run_id in standing.run_ids}
     # A record that cannot be read may be from a newer release, so it stays.
     return {path for path in old if path not in run_ids or run_ids[path] in needed}

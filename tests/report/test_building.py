@@ -170,6 +170,14 @@ def test_a_removed_marker_leaves_the_report():
     )
 
 
+def test_an_expired_marker_needs_action_until_it_has_long_been_unseen():
+    def history(age):
+        held = quarantined(A, source="marker", issue="#5", expires=str(TODAY - timedelta(age)))
+        return [run(age, [held]), run(0, order=ORDER)]
+
+    assert (actions_of(history(5)), actions_of(history(31))) == ([("expired", A)], [])
+
+
 def test_a_test_that_fails_only_after_others_is_a_likely_victim():
     [victim] = report_of(series("xx.x")).victims
     assert (victim.nodeid, victim.usually_after, victim.failures_in_suite, victim.passes_alone) == (
