@@ -16,7 +16,8 @@ from typing import Any
 
 from pytest_gpuflaky.gpu.ranks import current_rank
 
-FAILURE_FLAG = "failed"
+# Events that also leave an empty file of their name, for whoever waits to see at a glance.
+FLAGS = ("start", "failed")
 Event = dict[str, Any]
 
 
@@ -54,11 +55,8 @@ class JournalWriter:
                 descriptor, json.dumps({"event": event, "time": time.time(), **details}).encode() + b"\n"
             )
             os.close(descriptor)
-
-    def write_failure(self, **details: object) -> None:
-        self.write("failed", **details)
-        if self._stem:
-            self._stem.with_name(FAILURE_FLAG).touch()
+            if event in FLAGS:
+                self._stem.with_name(event).touch()
 
     def record_fatal_signals(self) -> None:
         """These stacks tell a rank that crashed from one that was stopped, and show where a hang is."""
@@ -87,6 +85,16 @@ class Journal:
 
     def first(self, name: str) -> Event:
         return next(iter(self.every(name)), {})
+
+    @property
+    def stacks(self) -> str:
+        """What pytest's own output lacks if the process did not live to print it."""
+        if not (stack := self.crash_stack or self.stop_stack):
+            return ""
+        rank = self.first("hello")["rank"]
+        who = "The process" if rank is None else f"Rank {rank}"
+        failure = self.first("failed").get("traceback", "")
+        return f"{who} {'crashed' if self.crash_stack else 'was stopped'} here:\n{stack}\n{failure}"
 
     @property
     def last_sign_of_life(self) -> float:

@@ -11,7 +11,6 @@ from pathlib import Path
 from types import FrameType
 from typing import Literal
 
-from pytest_gpuflaky.diagnose.journal import FAILURE_FLAG
 from pytest_gpuflaky.diagnose.model import Stopped
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.process import family
@@ -79,7 +78,9 @@ class Launch:
     output: Path
     timeout_seconds: float
     """Counted from the last entry in a journal, so each test of a replay has its own."""
-    wait_for_stragglers: bool = False
+    startup_seconds: float
+    """The deadline until the first test begins."""
+    end_stragglers: bool
 
     def run(self, budget: Budget, tick: Callable[[], None]) -> Ending:
         budget.check()
@@ -126,11 +127,12 @@ class Launch:
             now = time.monotonic()
             if (size := sum(path.stat().st_size for path in self.results.glob("*.events"))) != written:
                 written, progressed = size, now
-            if give_up is None and not self.wait_for_stragglers and (self.results / FAILURE_FLAG).exists():
+            if give_up is None and self.end_stragglers and (self.results / "failed").exists():
                 give_up = now + max(STRAGGLER_SECONDS, now - started)
             if give_up is not None and now > give_up:
                 return "stragglers"
-            if now - progressed > self.timeout_seconds:
+            begun = (self.results / "start").exists()
+            if now - progressed > (self.timeout_seconds if begun else self.startup_seconds):
                 return "deadline"
 
 

@@ -67,7 +67,7 @@ class Observer:
             return RankResult(number, Observation("skipped", message=skip["text"]), "skipped")
         if broken := self._about_its_file(journal, "collection_error"):
             error = errors.classify(broken["text"], self.patterns)
-            message = f"Its file could not be collected: {last_line(broken['text'])}"
+            message = f"Its file could not be collected: {_last_line(broken['text'])}"
             return RankResult(
                 number, Observation("failed", "raised", message, error), "failed", broken["time"]
             )
@@ -99,7 +99,9 @@ class Observer:
     def _never_began(self) -> Observation:
         if self.ending.cut_short == "deadline":
             return Observation("never_ran", message=f"no test began within {self.ending.seconds:.0f} s")
-        return Observation("never_ran", message=f"pytest ended with {self._status}: {last_line(self.output)}")
+        return Observation(
+            "never_ran", message=f"pytest ended with {self._status}: {_last_line(self.output)}"
+        )
 
     @property
     def _status(self) -> str:
@@ -107,7 +109,7 @@ class Observer:
         return str(signal.strsignal(-status)) if status and status < 0 else f"exit status {status}"
 
 
-def last_line(text: str) -> str:
+def _last_line(text: str) -> str:
     return next((line.removeprefix("E ").strip() for line in reversed(text.splitlines()) if line.strip()), "")
 
 

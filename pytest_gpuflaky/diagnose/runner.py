@@ -83,7 +83,7 @@ class Runner:
             variables={name: changes[name] for name, _ in experiment.mode},
             patterns=list(self.patterns),
         )
-        timeout = self._first_timeout if experiment.before else self._timeout
+        timeout = self._timeout(experiment)
         ending, journals = self._launch(plan, self._files_of(order), changes, timeout, instrument)
         self.runs += 1
         output = self.workspace.output_tail()
@@ -106,13 +106,12 @@ class Runner:
         return self.commands.pasteable(changes, selection, instrument.wrapper if instrument else ())
 
     @property
-    def _first_timeout(self) -> float:
-        return self.timeout_seconds or max(MIN_TIMEOUT_SECONDS, self.budget.seconds / 2)
+    def _default_timeout(self) -> float:
+        return max(MIN_TIMEOUT_SECONDS, self.budget.seconds / 2)
 
-    @property
-    def _timeout(self) -> float:
-        if self.timeout_seconds or self._slowest_seconds is None:
-            return self._first_timeout
+    def _timeout(self, experiment: Experiment) -> float:
+        if self.timeout_seconds or experiment.before or self._slowest_seconds is None:
+            return self.timeout_seconds or self._default_timeout
         return max(MIN_TIMEOUT_SECONDS, TIMEOUT_FACTOR * self._slowest_seconds)
 
     def _files_of(self, order: list[str]) -> list[str]:
@@ -122,8 +121,7 @@ class Runner:
 
     def _survey(self, selection: list[str], mode: Variables) -> list[str]:
         changes = variables_for(Experiment(mode=mode))
-        timeout = max(self._first_timeout, self.budget.seconds / 2)
-        _, journals = self._launch(Plan(survey=True), selection, changes, timeout)
+        _, journals = self._launch(Plan(survey=True), selection, changes, self._default_timeout)
         survey = next(filter(None, (journal.first("survey") for journal in journals)), None)
         if survey is None:
             return []
@@ -144,7 +142,8 @@ class Runner:
             scratch,
             self.workspace.output,
             under.timeout_seconds if under else timeout,
-            wait_for_stragglers=bool(under),
+            startup_seconds=max(timeout, self._default_timeout),
+            end_stragglers=bool(self.commands.launcher) and not under,
         )
         return launch.run(self.budget, self.tick), read_journals(scratch)
 
@@ -154,7 +153,7 @@ class Runner:
         """One for each way in which an experiment goes wrong."""
         key = (experiment, seen.status, seen.kind, seen.error and seen.error.name)
         if key not in self._logs:
-            stacks = [journal.crash_stack + journal.stop_stack for journal in journals]
+            stacks = [journal.stacks for journal in journals]
             self._logs[key] = self.workspace.keep(f"{seen.status}.log", "\n".join([output, *stacks]))
         return self._logs[key]
 

@@ -31,7 +31,8 @@ def fails_more(worse: Series, better: Series, significance: float = SIGNIFICANCE
 
 
 def blocking_harms(plain: Series, blocking: Series) -> bool:
-    return fails_more(blocking, plain, BLOCKING_HARM_SIGNIFICANCE)
+    clear_cut = blocking.rate == 1 and not plain.failures
+    return fails_more(blocking, plain, SIGNIFICANCE if clear_cut else BLOCKING_HARM_SIGNIFICANCE)
 
 
 def alike(*group: Series) -> bool:

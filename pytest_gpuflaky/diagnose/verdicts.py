@@ -62,6 +62,9 @@ def _mode(found: Investigation) -> Conclusion | None:
     if any(series.overwritten for series in found.series):
         summary = "A value given with --env was not in force in the test, so that mode was never tested."
         return Conclusion("inconclusive", summary)
+    if {0, 1} <= {series.rate for series in found.modes if series.runs}:
+        summary = "It always failed in one mode and never in another, but in too few runs to be sure."
+        return Conclusion("inconclusive", summary, witness=max(found.modes, key=lambda series: series.rate))
     return None
 
 

@@ -22,8 +22,8 @@ from pytest_gpuflaky.gpu.probe import ContextProbe
 
 pytest_plugins = ["pytest_gpuflaky"]
 
-# A project's own options that would move the tests to other processes, stop before the subject, wait for a
-# person, or overwrite a real run's report.
+# A project's own options that would move the tests to other processes, stop before the subject, repeat
+# it, or overwrite a real run's report.
 OVERRIDES: dict[str, object] = {
     "numprocesses": 0,
     "dist": "no",
@@ -35,8 +35,11 @@ OVERRIDES: dict[str, object] = {
     "stepwise_skip": False,
     "continue_on_collection_errors": True,
     "xmlpath": None,
+    "reruns": 0,
+    "force_reruns": None,
     "gpuflaky_quarantined": "ignore",
 }
+IGNORED_MARKS = ("gpu_quarantine", "flaky")
 UNATTENDED: dict[str, object] = {"usepdb": False, "trace": False}
 
 
@@ -87,7 +90,7 @@ class ExperimentPlugin:
         """Have the last word on selection and order, after -k, -m and every plugin."""
         collected = list(items)
         for node in {node for item in items for node in item.listchain()}:
-            node.own_markers[:] = [mark for mark in node.own_markers if mark.name != "gpu_quarantine"]
+            node.own_markers[:] = [mark for mark in node.own_markers if mark.name not in IGNORED_MARKS]
         yield
         if self._plan.survey:
             self._survey(config, collected, items)
@@ -123,6 +126,8 @@ class ExperimentPlugin:
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         if item is not self._subject:
             return (yield)
+        if self._plan.results:
+            os.write(2, b"\n")  # Or its last words would continue pytest's line of progress.
         with self._variables.throughout():
             return (yield)
 
@@ -145,9 +150,9 @@ class ExperimentPlugin:
             error = errors.classify(raised, self._plan.patterns) or errors.classify_output(
                 report.capstdout + report.capstderr, self._plan.patterns
             )
-            self._failed("raised", f"{type(raised).__name__}: {raised}", error)
+            self._failed(report, "raised", f"{type(raised).__name__}: {raised}", error)
         elif report.failed and call.when != "call":
-            self._failed("raised", report.longreprtext, None)
+            self._failed(report, "raised", report.longreprtext, None)
         elif report.skipped:
             reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.wasxfail
             self._journal.write("skipped", text=reason.removeprefix("Skipped: "))
@@ -161,12 +166,15 @@ class ExperimentPlugin:
             self._ruined = True
             error = errors.error_from_code(ruin.code)
             report.outcome, report.longrepr = "failed", f"The test left its context ruined: {error.label}"
-            self._failed("ruined_context", report.longrepr, error)
+            self._failed(report, "ruined_context", report.longrepr, error)
 
-    def _failed(self, kind: str, message: str, error: GpuError | None) -> None:
+    def _failed(self, report: pytest.TestReport, kind: str, message: str, error: GpuError | None) -> None:
         self._ruined = True  # One failure is enough; the probe would only repeat it.
         first_line = next(iter(message.strip().splitlines()), "")
-        self._journal.write_failure(kind=kind, text=first_line, error=error and asdict(error))
+        details = error and asdict(error)
+        self._journal.write(
+            "failed", kind=kind, text=first_line, error=details, traceback=report.longreprtext
+        )
 
     def _overwritten(self, sentence: str) -> None:
         self._journal.write("overwritten", text=sentence)

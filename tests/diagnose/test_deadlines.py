@@ -1,0 +1,75 @@
+"""Deadlines and budgets. The clock is moved by hand, once the test is known to hang."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from pytest_gpuflaky.diagnose import launching
+from pytest_gpuflaky.diagnose.commands import Commands, parse_launcher
+from pytest_gpuflaky.diagnose.model import Experiment, Stopped
+from pytest_gpuflaky.diagnose.runner import Runner
+from pytest_gpuflaky.diagnose.workspace import DIAGNOSES_KEPT, Workspace
+from pytest_gpuflaky.records.redaction import Redactor
+
+
+@pytest.fixture
+def hanging(suite, monkeypatch):
+    """Makes a runner whose test hangs, after which each poll takes 1,000 seconds."""
+    suite.write_tests("""
+        def test_it():
+            os.symlink(str(os.getpid()), "pid")
+            gpu.run("hang")
+    """)
+    monkeypatch.chdir(suite.root)
+    monkeypatch.setattr(os, "environ", suite.environment())
+    # These two would meddle with the other children of the process that runs this suite.
+    monkeypatch.setattr(launching.family, "adopt_orphans", lambda: None)
+    monkeypatch.setattr(launching, "_reap_orphans", lambda: None)
+
+    class Clock:
+        skipped, sleep = 0, time.sleep
+
+        @classmethod
+        def monotonic(cls):
+            return time.monotonic() + cls.skipped
+
+    def tick():
+        Clock.skipped += 1000 * Path("pid").is_symlink()
+
+    def make(budget_seconds, timeout_seconds):
+        workspace = Workspace(suite.root / "history", Redactor())
+        runner = Runner(Commands(), workspace, launching.Budget(budget_seconds), timeout_seconds, tick=tick)
+        runner.find("test_it.py::test_it", suite.root, [()])
+        return runner
+
+    monkeypatch.setattr(launching, "time", Clock)
+    return make
+
+
+def test_a_deadline_ends_a_hung_kernel_and_logs_where_it_hung(hanging):
+    seen = hanging(10**6, 2500).run(Experiment())
+    assert (seen.status, seen.kind) == ("failed", "timed_out")
+    assert "line 4 in test_it" in Path(seen.log).read_text()
+    assert not Path("/proc", os.readlink("pid")).exists()
+
+
+def test_a_run_that_the_budget_cuts_short_is_not_a_failure(hanging):
+    with pytest.raises(Stopped, match="budget"):
+        hanging(500, 2500).run(Experiment())
+    assert not Path("/proc", os.readlink("pid")).exists()
+
+
+def test_only_the_latest_diagnoses_keep_their_logs(tmp_path):
+    for name in ["notes", *(f"20200101-0000{second:02}-x" for second in range(30))]:
+        (tmp_path / "diagnoses" / name).mkdir(parents=True)
+    Workspace(tmp_path, Redactor())
+    assert len(list(tmp_path.glob("diagnoses/2*"))) == DIAGNOSES_KEPT
+    assert (tmp_path / "diagnoses/20200101-000029-x").exists()
+    assert (tmp_path / "diagnoses/notes").exists()
+
+
+def test_torchrun_is_told_that_a_whole_command_follows():
+    assert parse_launcher(f"{sys.executable} -m torch.distributed.run --standalone")[-1] == "--no-python"
