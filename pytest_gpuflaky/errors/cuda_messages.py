@@ -2,7 +2,14 @@
 
 from pytest_gpuflaky.errors.cuda import BY_CODE
 from pytest_gpuflaky.errors.rules import Evidence, Rule
-from pytest_gpuflaky.errors.statuses import cuda_name, cuda_number, hip_name, modern_number
+from pytest_gpuflaky.errors.statuses import (
+    cuda_name,
+    cuda_number,
+    failed_driver_check,
+    failed_runtime_check,
+    hip_name,
+    modern_number,
+)
 
 _DRIVER_CALLS = "ctx|mem|init|device|module|launch|stream|event|link|func|graph|ipc|library|pointer|array"
 # Text that announces a failed CUDA or HIP call.
@@ -11,7 +18,7 @@ _ANNOUNCED = (
     r"[ _]?(?:err|fail|exception|assert|status|success|safe_?call|warning)"
     rf"|(?:cuda|hip(?=[dfghlms])|gpu(?=[lmsg])|cu(?:{_DRIVER_CALLS}))[a-z]\w*(?:\(|:| (?:fail|return|error))"
     r"|cuinit|cuerror|\[(?:cuda|hip)\]|cuda(?: runtime| driver)? ?[(:](?!\d)|thrust::|pycuda\."
-    r"|parallel_for failed|failed on \d\w\w step)|\.cuh?[(:]\d|checkcuda|cuda[\w ]{1,30} (?:failed|error)"
+    r"|parallel_for failed|failed on \d\w\w step)|\.cuh?[(:]\d|checkcuda|cuda[\w :]{1,45} (?:failed|error)"
 )
 _ON_A_GPU = r"cuda|gpu|triton|trt|thrust|failed to synchronize|(?<![a-z])(?:cu[a-z]+ failed|hip)|\.cuh?\b"
 # Descriptions that no other software prints.
@@ -57,10 +64,10 @@ _VARIANTS = (
     ("unload of cuda runtime failed", 4, True),
     ("setting the device when a process is active", 708, True),
 )
-_NUMBER = r"(\d{1,3})(?![\w%]|[.,:/-]\d| (?:times|of|ms|devices?|gpus?)\b)"
-_FILLER = r"(?:[ _]?(?:with|error|err|code|status|number|value|no\.|is|was|result|res))*[ :=(#\['\"]{0,5}"
+# A small number before a noun is a count, as in "returned 4 devices".
+_NUMBER = r"(\d\d\d|\d\d?(?! (?!at |in |on |wh|during|from|detected|occurred)[a-z]))(?![\w%]|[.,:/-]\d| ms\b)"
+_FILLER = r"(?::?[ _]?(?:with|error|err|code|status|number|value|no\.|is|was|result|res))*[ :=(#\['\"]{0,5}"
 _FAILED = r"\w{0,40}(?:\([^\n]{0,120}?\))?:? (?:failed|returned|return value|error)"
-_COMPARED = r"[^\n]{0,160}?\("
 
 
 def _description(text: str, code: int, unmistakable: bool) -> Rule:
@@ -103,16 +110,14 @@ CUDA_RULES = (
     _number(r"cuerror\((?:code=)?", modern=True),
     _number(r"unknown error \(", modern=True, after=_ANNOUNCED),
     _number(r"invalid error code \(", modern=True, after="cuda|kernel"),
-    _number(r"myelin \([^\n]{0,120}?(?:error |failed \()", modern=True),
-    _number(r"cudagetdevicecount\(\)[^\n]{0,160}? error "),
+    _number(r"myelin \([^\n(]{0,120}?(?:error |failed \()", modern=True),
+    _number(r"cudagetdevicecount\(\)\. error "),
+    _number(r"cudagetdevicecount\(\)\. did you run [^\n]{0,120}? error "),
     _number(r"error in cumemcpy\w*: res=", modern=True),
     _number(r"error code[ :=#(]{1,3}(?=\d\d)", after=_ANNOUNCED),
     _number(r"\)returned ", modern=True, after="cuda failure"),
     # Numba puts the number first.
     Rule(r"\] call to cu(?<=\[(\d\d\d)\] call to cu)", modern_number, Evidence.NUMBER),
-    # glog's CHECK_EQ prints both sides.
-    Rule(rf"cudasuccess{_COMPARED}(\d{{1,3}}) vs\. \d\)", cuda_number, Evidence.NUMBER),
-    Rule(rf"cudasuccess{_COMPARED}\d vs\. (\d{{1,3}})\)", cuda_number, Evidence.NUMBER),
-    Rule(rf"cuda_success{_COMPARED}(\d{{1,3}}) vs\. \d\)", modern_number, Evidence.NUMBER),
-    Rule(rf"cuda_success{_COMPARED}\d vs\. (\d{{1,3}})\)", modern_number, Evidence.NUMBER),
+    Rule(r"cudasuccess([^\n]{0,200})", failed_runtime_check, Evidence.NUMBER),
+    Rule(r"cuda_success([^\n]{0,200})", failed_driver_check, Evidence.NUMBER),
 )

@@ -3,28 +3,20 @@
 A library that prints CUDA's name, description or number needs no row here.
 """
 
+from pytest_gpuflaky.errors import statuses
 from pytest_gpuflaky.errors.rules import Evidence, Rule
-from pytest_gpuflaky.errors.statuses import (
-    ascend_number,
-    level_zero_number,
-    library_status,
-    runtime_status,
-    xid,
-)
 
 # What follows a library's name when it reports a failure of its own, and not a numerical error or a success.
 _FAILED = (
     r"(?: (?:api|runtime|call|function))? (?:error|failure|failed)"
     r"(?![: ]*(?:\d+[.e][\d-]|\w*success|none|no error))"
-    r"(?:[:(,.!]| (?:in|at|with|code|status)\b| ?[(\d]| \S+:\d|$)"
+    r"(?: ?[:(,.!]| (?:in|at|with|code|status|encountered|occurred)\b| ?\d| \S+:\d|$)"
 )
 _FFT = (
     "(?:invalid_(?:plan|type|value|size|device)|(?:alloc|exec|setup)_failed|(?:internal|parse|license)_error"
     "|unaligned_data|incomplete_parameter_list|no_workspace|not_(?:implemented|supported)|missing_dependency"
     "|nv[a-z]+_failure)"
 )
-_NCCL_TROUBLE = "fail|error|closed|refused|timed out|duplicate gpu|truncated|no socket interface"
-_ASCEND_CODE = r"(?:failed|code|ret|result)[a-z ,.:=\[]{0,24}(\d{6})\b"
 _STATUS_LIBRARIES = (
     "cublas cudnn cusolver cusparse curand cutensor cutensornet custatevec cudss nvjpeg "
     "hipblas hipsolver hipsparse hiprand rocblas rocsparse rocfft rocrand"
@@ -32,7 +24,7 @@ _STATUS_LIBRARIES = (
 
 
 def _status(pattern: str) -> Rule:
-    return Rule(pattern, library_status, Evidence.NAME)
+    return Rule(pattern, statuses.library_status, Evidence.NAME)
 
 
 PYTORCH = (
@@ -44,6 +36,8 @@ PYTORCH = (
     Rule("found no nvidia driver on your system", "GPU_NOT_FOUND"),
     Rule("nvidia driver on your system is too old", 35),
     Rule("cuda unknown error", 999),
+    Rule("cublas runtime error : resource allocation failed", "GPU_OUT_OF_MEMORY"),
+    Rule("acceleratorerror: (?:cuda|hip) error", "GPU_KERNEL_FAILED"),
     Rule("cuda driver initialization failed", "GPU_INIT_FAILED"),
     Rule("cannot re-initialize (?:cuda|xpu|npu) in forked subprocess", "GPU_USED_AFTER_FORK"),
     Rule(r"thread: \[\d+, ?\d+, ?\d+\],? assertion (?P<detail>[^\n]{0,200})", 710, after="block: "),
@@ -64,6 +58,12 @@ XLA_AND_TENSORFLOW = (
     Rule(r"failed to allocate request for [^\n]{1,60} on device ordinal", 2),
     Rule(r"oom when allocating tensor(?![^\n]{0,200}(?:device:cpu|allocator (?:mkl)?cpu))", 2),
     Rule(r"failed to allocate memory", 2, after="resourceexhaustederror"),
+    Rule(
+        r"ran out of memory trying to allocate \S+ +(?:\(rounded to|current alloc)",
+        2,
+        after=r"allocator \(gpu",
+    ),
+    Rule("failed to call thenrnn(?:forward|backward)", "CUDNN_ERROR"),
     Rule("dst tensor is not initialized", "GPU_OUT_OF_MEMORY"),
     Rule(r"failed to allocate [^\n]{1,60} from device", 2),
     Rule("no visible gpu devices", 100),
@@ -96,17 +96,20 @@ XLA_AND_TENSORFLOW = (
 )
 PYTHON_KERNEL_LIBRARIES = (
     Rule(r"out of memory (?:to allocate|allocating) [\d,]+ bytes \((?:total|allocated so far)", 2),
-    Rule("cuda oom", 2, after="error: $"),
+    Rule("no currently active context", 201),
     Rule("cuda initialized before forking", "GPU_USED_AFTER_FORK"),
     Rule("cudasupporterror: error at driver init", "GPU_INIT_FAILED"),
     Rule("cuda driver library cannot be found", "GPU_NOT_FOUND"),
     Rule(r"out of resource: (?:shared memory|threads|registers|tensor memory), req", "GPU_OUT_OF_RESOURCES"),
     Rule(r"active drivers \(\[\]\)\. there should only be one", "GPU_NOT_FOUND"),
-    Rule(r"failed to allocate \d+ bytes on device '?cuda", 2),
+    Rule(r"failed to allocate \d+ bytes (?:on device '?|with )cuda", 2),
+    Rule("cuda graph capture failed", "GPU_INVALID_USE"),
+    Rule(r"error launching kernel: \S+ on device cuda", "GPU_KERNEL_FAILED"),
 )
 RAPIDS_AND_INFERENCE = (
     Rule("std::bad_alloc: out_of_memory", 2),
     Rule("thrust::system::detail::bad_alloc'", 2),
+    Rule("rmm::(?:out_of_memory|bad_alloc)'", 2),
     Rule("maximum pool size exceeded", 2, after="rmm"),
     Rule(r"memory allocation error on worker", 2),
     Rule(r"failed to allocate memory for requested buffer of size", "GPU_OUT_OF_MEMORY"),
@@ -116,9 +119,17 @@ RAPIDS_AND_INFERENCE = (
     Rule(r"error code \d+: (?:cask|cutensor) \(", "TENSORRT_ERROR"),
     Rule("cask error in", "TENSORRT_ERROR"),
     Rule(r"platform \(cuda\) error", "GPU_KERNEL_FAILED"),
-    Rule("cuda kernel failed : ", "GPU_KERNEL_FAILED"),
-    Rule("cudamalloc failed", 2),
     Rule(r"ggml-cuda\.cu:\d+: (?:cuda|rocm) error", "GPU_KERNEL_FAILED"),
+)
+OTHER_CUDA_PROGRAMS = (
+    Rule("out of gpu memory", "GPU_OUT_OF_MEMORY"),
+    Rule("gpu out of memory", "GPU_OUT_OF_MEMORY"),
+    Rule("cudamalloc failed", 2),
+    Rule(r"cuda(?:uvm)? memory space failed to allocate", 2),
+    Rule(r"error out of memory at line \d+ in file \S+\.c", 2),
+    Rule(r"error invalid argument at line \d+ in file \S+\.cu", 1),
+    Rule("cuda kernel (?:launch )?failed ?[:.!]", "GPU_KERNEL_FAILED"),
+    Rule(r"cuda(?:memcpy\w{0,9}|\w{5,6}synchronize|launchkernel)(?:\(\))? failed", "GPU_KERNEL_FAILED"),
 )
 MATH_LIBRARIES = (
     *(_status(rf"{library}_status_\w{{3,60}}") for library in _STATUS_LIBRARIES.split()),
@@ -152,15 +163,14 @@ COLLECTIVES = (
     Rule(r"nccl(?:unhandledcuda|system|internal|remote)error\b", "NCCL_ERROR"),
     Rule(r"ncclinvalid(?:argument|usage)\b", "NCCL_ERROR"),
     Rule(r"nccl_error_(?:unhandled|system|internal|invalid|remote)", "NCCL_ERROR"),
-    Rule(
-        rf"nccl warn (?![^\n]{{0,80}}(?:libibverbs|plugin|libnvidia-ml))[^\n]{{0,200}}?(?:{_NCCL_TROUBLE})",
-        "NCCL_ERROR",
-    ),
+    Rule(r"nccl warn ([^\n]{0,200})", statuses.nccl_warning),
     Rule("nccl communicator was aborted", "NCCL_ERROR"),
     Rule("watchdog caught collective operation timeout", "COLLECTIVE_TIMEOUT"),
     Rule("some (?:nccl|hccl) operations have failed or timed out", "COLLECTIVE_TIMEOUT"),
     Rule("processgroupnccl's watchdog got stuck", "COLLECTIVE_TIMEOUT"),
     Rule(r"nccl (?:operation |communicator )?timed? ?out(?: in | after |[.:]|$)", "COLLECTIVE_TIMEOUT"),
+    Rule("we are taking the entire process down", "NCCL_ERROR"),
+    Rule("duplicate gpu detected : rank", "NCCL_ERROR"),
     Rule("timeout at nccl work", "COLLECTIVE_TIMEOUT"),
     Rule(r"exception \(either an error or timeout\) detected by watchdog", "COLLECTIVE_TIMEOUT"),
     Rule("heartbeat monitor timed out", "COLLECTIVE_TIMEOUT", after="nccl"),
@@ -171,7 +181,7 @@ COLLECTIVES = (
     Rule(r"hccl_e_[a-z]", "HCCL_ERROR"),
     Rule("flagcx" + _FAILED, "FLAGCX_ERROR"),
     Rule(r"flagcx(?:unhandled(?:device|ccl)|system|internal|remote)error\b", "FLAGCX_ERROR"),
-    Rule(rf"flagcx warn [^\n]{{0,200}}?(?:{_NCCL_TROUBLE})", "FLAGCX_ERROR"),
+    Rule(r"flagcx warn ([^\n]{0,200})", statuses.flagcx_warning),
     Rule(r"oneccl: \S+ [^\n]{0,80}exception", "ONECCL_ERROR"),
     Rule(r"ccl_error\|", "ONECCL_ERROR"),
     Rule(r"nvshmem[^\n]{0,200}non-zero status: \d", "NVSHMEM_ERROR"),
@@ -182,8 +192,8 @@ COLLECTIVES = (
     Rule(r"the call to cu\w+ failed", "MPI_CUDA_ERROR"),
 )
 NVIDIA_DRIVER = (
-    Rule(r"xid \((?:pci:)?[\w:.]{1,20}\): (\d{1,3})\b", xid),
-    Rule(r"xid(?: error)?[ =:]{1,2}(\d{1,3})\b", xid, after="nvrm|gpu|nvidia|xidcriticalerror"),
+    Rule(r"xid \((?:pci:)?[\w:.]{1,20}\): (\d{1,3})\b", statuses.xid),
+    Rule(r"xid(?: error)?[ =:]{1,2}(\d{1,3})\b", statuses.xid, after="nvrm|gpu|nvidia|xidcriticalerror"),
     Rule("fallen off the bus", "GPU_LOST", after="gpu|nvrm"),
     Rule("gpu_reset_required", "GPU_RESET_REQUIRED"),
     Rule("nvmlerror_resetrequired", "GPU_RESET_REQUIRED"),
@@ -194,6 +204,7 @@ NVIDIA_DRIVER = (
         after="gpu|nvrm|cuda",
     ),
     Rule("nvrm: api mismatch", "GPU_VERSION_MISMATCH"),
+    Rule("driver not loaded", "GPU_NOT_FOUND", after="nvml"),
     Rule("nvmlerror_drivernotloaded", "GPU_NOT_FOUND"),
     Rule("gpu is lost", "GPU_LOST"),
     Rule("gpu_is_lost", "GPU_LOST"),
@@ -210,8 +221,12 @@ ROCM = (
     Rule("memory access fault by gpu", 700),
     Rule("hip out of memory", 2),
     Rule("no hip gpus are available", 100),
-    Rule(r"hsa_status_error\w{0,60}", runtime_status, Evidence.NAME),
-    Rule("aborting with (?:status|error)", "ROCM_QUEUE_ERROR", after="callbackqueue|rocdevice"),
+    Rule(r"hsa_status_error\w{0,60}", statuses.runtime_status, Evidence.NAME),
+    Rule(
+        "aborting with (?:status|error(?! : hsa_status_error_out_of))",
+        "ROCM_QUEUE_ERROR",
+        after="callbackqueue|rocdevice",
+    ),
     Rule("hw exception by gpu node", "GPU_HANG"),
     Rule(r"device-side assertion (?P<detail>`[^\n]{1,200}?') failed", 710),
     Rule(r"page fault \(src_id", "ROCM_QUEUE_ERROR", after="amdgpu"),
@@ -220,9 +235,11 @@ ROCM = (
 )
 ASCEND = (
     Rule("npu out of memory", "GPU_OUT_OF_MEMORY"),
-    Rule(r"acl_error_(?:rt_|ge_|bad_alloc|invalid_param)\w{0,60}", runtime_status, Evidence.NAME),
-    Rule(rf"acl(?:rt|nn|op|init|mdl| stream| api| error)[^\n]{{0,160}}?{_ASCEND_CODE}", ascend_number),
-    Rule(r"runtime result = (\d{6})\b", ascend_number),
+    Rule(r"acl_error_(?:rt_|ge_|bad_alloc|invalid_param)\w{0,60}", statuses.runtime_status, Evidence.NAME),
+    Rule(
+        r"acl(?:rt|nn|op|init|mdl| stream| api| error)([^\n]{0,240})", statuses.ascend_call, Evidence.NUMBER
+    ),
+    Rule(r"runtime result = (\d{6})\b", statuses.ascend_number),
     Rule(r"failed to allocate memory", "GPU_OUT_OF_MEMORY", after=r"\bel\d{4}"),
     Rule(r"ez\d{4}: inner error", "GPU_KERNEL_FAILED"),
     Rule("pta call acl api failed", "GPU_KERNEL_FAILED"),
@@ -232,7 +249,7 @@ ASCEND = (
     Rule("aivec (?:error|exception)", "ASCEND_CORE_EXCEPTION", after="there is|fftsplus"),
     Rule("aicpu (?:exception|execution is abnormal|kernel execute failed)", "ASCEND_CORE_EXCEPTION"),
     Rule("address of the mte instruction is out of range", "ASCEND_CORE_EXCEPTION"),
-    Rule(r"npu (?:function )?error[^\n]{0,200}?error code is:? ?(\d{6})\b", ascend_number),
+    Rule(r"npu (?:function )?error[^\n]{0,200}?error code is:? ?(\d{6})\b", statuses.ascend_number),
     Rule(
         "aicore (?:error|exception|timeout|execution is abnormal|kernel execute failed)",
         "ASCEND_CORE_EXCEPTION",
@@ -241,13 +258,14 @@ ASCEND = (
 INTEL_XPU = (
     Rule("segmentation fault from gpu at", "XPU_PAGE_FAULT"),
     Rule("unexpected page fault from gpu at", "XPU_PAGE_FAULT"),
-    Rule(r"triton error \[ze\]: \dx(\w+)", level_zero_number),
+    Rule(r"triton error \[ze\]: \dx(\w+)", statuses.level_zero_number),
     Rule("native api failed\\. native api returns", "GPU_KERNEL_FAILED"),
     Rule("no xpu devices are available", "GPU_NOT_FOUND"),
+    Rule("allocation is out of device memory", "GPU_OUT_OF_MEMORY"),
     Rule("xpu out of memory", "GPU_OUT_OF_MEMORY"),
-    Rule(r"ur_result_error_\w{1,60}", runtime_status, Evidence.NAME),
-    Rule(r"ze_result_error_\w{1,60}", runtime_status, Evidence.NAME),
-    Rule(r"pi_error_\w{1,60}", runtime_status, Evidence.NAME, after=r"\($"),
+    Rule(r"ur_result_error_\w{1,60}", statuses.runtime_status, Evidence.NAME),
+    Rule(r"ze_result_error_\w{1,60}", statuses.runtime_status, Evidence.NAME),
+    Rule(r"pi_error_\w{1,60}", statuses.runtime_status, Evidence.NAME, after=r"\($"),
 )
 
 LIBRARY_RULES = (
@@ -256,6 +274,7 @@ LIBRARY_RULES = (
     *XLA_AND_TENSORFLOW,
     *PYTHON_KERNEL_LIBRARIES,
     *RAPIDS_AND_INFERENCE,
+    *OTHER_CUDA_PROGRAMS,
     *MATH_LIBRARIES,
     *COLLECTIVES,
     *NVIDIA_DRIVER,

@@ -19,7 +19,18 @@ _CATEGORY_ORDER = ("hardware", "fault", "memory", "setup", "usage", "library", "
 # Errors that mostly follow another one, or that say only that something failed.
 _CONSEQUENCES = ("CUDA_ERROR_DEINITIALIZED", "GPU_KERNEL_FAILED", "GPU_INIT_FAILED")
 _CALL = r"\b(?:cu(?:da|blas|dnn|fft|solver|sparse)?|hip)(?!Error|Success|Status)[A-Z][a-z][A-Za-z]{2,40}"
-_CLAUSE_OPENERS = ("error ", "with ", "due to ", "failure ", "failed ", "returned ", "was ", "is ", "cuda ", " an ")
+_CLAUSE_OPENERS = (
+    "error ",
+    "with ",
+    "due to ",
+    "failure ",
+    "failed ",
+    "returned ",
+    "was ",
+    "is ",
+    "cuda ",
+    " an ",
+)
 
 
 class Finding(NamedTuple):
@@ -44,7 +55,7 @@ def distance_from_cause(error: GpuError | Kind) -> tuple[int, bool]:
 
 def outlasts_handling(error: GpuError | Kind) -> bool:
     """No `except` block can mend a ruined context or a bad card."""
-    return error.category in ("fault", "hardware")
+    return error.category in ("fault", "hardware") and error.name != "GPU_KERNEL_FAILED"
 
 
 def read_line(line: str, rules: Iterable[Rule]) -> Finding | None:

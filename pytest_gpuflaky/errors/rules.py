@@ -45,7 +45,7 @@ class Rule:
         start = _LITERAL_START.match(pattern)
         self.key = start[0].replace("\\", "") if start else ""
         self.word: str = max(_WORD.findall(self.key), key=len)
-        self.reads_digits = callable(meaning) and "\\d" in pattern
+        self.reads_digits = evidence is Evidence.NUMBER or (callable(meaning) and "\\d" in pattern)
         self._regex: re.Pattern[str] | None = None
 
     @property

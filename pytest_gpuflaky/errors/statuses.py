@@ -1,5 +1,7 @@
 """Turn the status names and numbers that libraries print into kinds. Each reader takes lower-case text."""
 
+import re
+
 from pytest_gpuflaky.errors.cuda import BY_CODE, BY_NAME, kind_of_printed_number
 from pytest_gpuflaky.errors.kinds import NAMED, Kind
 from pytest_gpuflaky.errors.model import Category
@@ -22,6 +24,9 @@ _RUNTIME_WORDS: tuple[tuple[Category, tuple[str, ...]], ...] = (
     ("setup", ("initializ", "not_found", "not_available", "no_device", "_isa", "code_object", "build")),
     ("setup", ("binary", "version", "permissions")),
 )
+
+_NCCL_TROUBLE = ("fail", "error", "closed", "refused", "timed out", "duplicate gpu", "truncated", "no socket")
+_NCCL_OPTIONAL = ("libibverbs", "plugin", "libnvidia-ml")
 
 _HARDWARE_XIDS = {
     48: "a double-bit ECC error",
@@ -92,6 +97,32 @@ def modern_number(number: str) -> Kind | None:
     return BY_CODE.get(int(number))
 
 
+def failed_runtime_check(rest: str) -> Kind | None:
+    return kind_of_printed_number(_compared_with_zero(rest))
+
+
+def failed_driver_check(rest: str) -> Kind | None:
+    return BY_CODE.get(_compared_with_zero(rest))
+
+
+def _compared_with_zero(rest: str) -> int:
+    """glog's CHECK_EQ prints both sides, as in "(700 vs. 0)"."""
+    sides = re.search(r" vs\. (\d{1,3})\)", rest)
+    left = rest[: sides.start()].rpartition("(")[2] if sides else ""
+    return max(int(left), int(sides[1])) if sides and left.isdecimal() else 0
+
+
+def nccl_warning(rest: str) -> Kind | None:
+    """NCCL logs its errors as warnings, among others about optional libraries that it does without."""
+    if any(word in rest for word in _NCCL_OPTIONAL) or not any(word in rest for word in _NCCL_TROUBLE):
+        return None
+    return NAMED["NCCL_ERROR"]
+
+
+def flagcx_warning(rest: str) -> Kind | None:
+    return nccl_warning(rest) and NAMED["FLAGCX_ERROR"]
+
+
 def library_status(name: str) -> Kind | None:
     """A status of cuBLAS or one of its kin."""
     if name.endswith(_NOT_FAILURES):
@@ -117,6 +148,14 @@ def xid(number: str) -> Kind | None:
         return Kind(f"XID_{value}", "hardware", _HARDWARE_XIDS[value], sticky=value not in (63, 92))
     description = _APPLICATION_XIDS.get(value, "an error that the NVIDIA kernel driver reported")
     return Kind(f"XID_{value}", "fault", description, sticky=value in _APPLICATION_XIDS) if value else None
+
+
+def ascend_call(rest: str) -> Kind | None:
+    """What follows the name of an AscendCL call."""
+    for number in re.finditer(r"\b\d{6}\b", rest, re.ASCII):
+        if re.search(r"(?:failed|code|ret|result)[a-z ,.:=\[]{0,24}$", rest[: number.start()][-32:]):
+            return ascend_number(number[0])
+    return None
 
 
 def ascend_number(number: str) -> Kind | None:
