@@ -1,6 +1,7 @@
 """`gpuflaky explain`."""
 
 import os
+import re
 import sys
 import textwrap
 from collections.abc import Iterator
@@ -16,6 +17,9 @@ from pytest_gpuflaky.errors.scanning import BLOCK_SIZE
 from pytest_gpuflaky.errors.selectors import find_kind, suggest_selector
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.report.escaping import json_text, plain_line
+
+# These would otherwise read as a log with no error in it.
+_ZIP_GZIP_OR_UTF16 = r"PK\x03\x04|\x1f.\x08|.{0,3}(?:[^\0]\0){4}"
 
 
 @click.command("explain")
@@ -58,7 +62,7 @@ def _blocks(log: str) -> Iterator[str]:
         source = sys.stdin.fileno() if log == "-" else log
         with open(source, encoding="utf-8", errors="replace", newline="\n", closefd=log != "-") as stream:
             block = stream.read(BLOCK_SIZE)
-            if "\0" in block[:16]:
+            if re.match(_ZIP_GZIP_OR_UTF16, block):
                 raise InputError(
                     f"{'The input' if log == '-' else plain_line(log)} is not UTF-8 text. "
                     "Unpack it if it is an archive, or convert it if it is UTF-16."
@@ -82,7 +86,7 @@ def _code_lines(asked: str, error: GpuError) -> Iterator[str]:
     if asked.isdigit() and int(asked) != error.code:
         yield f"{asked} is the number from before CUDA 10.1 for this error."
     yield _title(error)
-    if error.message:
+    if error.code and error.message:
         yield f"  {error.message}"
     yield from _explanation(error)
 

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
+from pytest_gpuflaky.errors.kinds import NAMED
 from pytest_gpuflaky.errors.model import GpuError
+from pytest_gpuflaky.errors.statuses import xid
 
 
 class Advice(NamedTuple):
@@ -190,7 +192,13 @@ SPECIFIC: dict[int | str, Advice] = {
 
 
 def explain(error: GpuError) -> Advice:
-    return SPECIFIC.get(error.code or error.name, BY_CATEGORY[error.category])
+    if specific := SPECIFIC.get(error.code or error.name):
+        return specific
+    general = BY_CATEGORY[error.category]
+    kind = xid(error.name[4:]) if error.name.startswith("XID_") else NAMED.get(error.name)
+    if kind is None:
+        return general
+    return general._replace(meaning=f"{kind.description[0].upper()}{kind.description[1:]}.")
 
 
 def advice_for(error: GpuError) -> str:

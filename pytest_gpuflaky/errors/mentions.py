@@ -27,8 +27,9 @@ _COMPILER = r"\(\d+\): (?:error|warning)[: ]|:\d+:\d+: (?:fatal error|error|warn
 # Exceptions and compilers that quote a name which they could not find.
 _ABOUT_NAMES = ("keyerror", "attributeerror", "nameerror", "syntaxerror", "filenotfounderror", "typeerror")
 _MENTIONS = (
+    "'} != {'",
     "cannot import name", "undefined symbol", "is undefined", "undeclared", "not declared", "is deprecated",
-    "did not raise", "should have ", " raise runtimeerror(", "should raise",
+    "did not raise", "should have ", " raise runtimeerror(", " differ: ", "should raise",
     "not raised", "regex pattern", "' does not match", '" does not match', "' not found in",
     '" not found in', "unexpectedly found in", "returned non-zero exit status", "' died with <signals",
     "invalid literal for", "could not convert string", "gpu quarantine:",
@@ -81,6 +82,8 @@ def is_mention(statement: str) -> bool:
         if statement.startswith(_MENTION_STARTS):
             return True
         statement = statement.partition(".py::")[2].partition(" ")[2].removeprefix("- ")
+    elif ": assertionerror: " in statement:  # Behind a file's name or a wrapping exception's.
+        statement = statement[statement.index(": assertionerror: ") + 2 :]
     exception = exception_named(statement)
     if exception.endswith(_ABOUT_NAMES) or any(words in statement for words in _MENTIONS):
         return True

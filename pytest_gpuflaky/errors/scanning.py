@@ -95,12 +95,13 @@ class _Reader:
         if not found:
             return
         lower_lines = lower.split("\n")
-        source, handled = tracebacks.listed_source(lower_lines), tracebacks.handled_errors(lower_lines)
+        quoted = tracebacks.listed_source(lower_lines) | tracebacks.explained_comparisons(lower_lines)
+        handled = tracebacks.handled_errors(lower_lines)
         for index, finding in sorted(found.items()):
             raised = handled.get(index)
             if raised and (raised == "assertionerror" or not outlasts_handling(finding.error)):
                 continue
-            if index not in source:
+            if index not in quoted:
                 yield index, finding
 
     def _built_in(self, lines: list[str], lower: str) -> dict[int, Finding]:

@@ -1,4 +1,4 @@
-"""What only the neighbouring lines can tell: that a line is listed source, or an error that was handled."""
+"""What only the neighbouring lines can tell: that a line is source, a diff, or an error that was handled."""
 
 from collections.abc import Iterator
 
@@ -26,6 +26,31 @@ def _indented_after(lines: list[str], start: int) -> Iterator[int]:
     for index in range(start + 1, len(lines)):
         body = body_of(lines[index])
         if body.strip() and not body.startswith(("    ", ">   ")):
+            return
+        yield index
+
+
+def explained_comparisons(lines: list[str]) -> set[int]:
+    """The indexes of the lines in which pytest and unittest show how two values differ."""
+    explained: set[int] = set()
+    for start in [index for index, line in enumerate(lines) if "assert " in line or " element " in line]:
+        statement = "" if start in explained else statement_of(lines[start])
+        if statement.startswith(("first differing element ", "first extra element ")):
+            explained.update((start + 1, start + 2))
+        elif statement.startswith(("assert ", "assertionerror: assert ")) or " - assert" in statement:
+            explained.update(_deeper_than(lines, start))
+    return explained
+
+
+def _deeper_than(lines: list[str], start: int) -> Iterator[int]:
+    margin = body_of(lines[start]).startswith("e ")
+    # A source line explains nothing; what is indented below it belongs to a traceback.
+    if not margin and body_of(lines[start]).startswith((" ", ">")):
+        return
+    depth = _indentation(body_of(lines[start])[margin:])
+    for index in range(start + 1, len(lines)):
+        body = body_of(lines[index])[margin:]
+        if not body or (body.strip() and _indentation(body) <= depth):
             return
         yield index
 

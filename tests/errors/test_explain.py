@@ -1,3 +1,4 @@
+import gzip
 import sys
 
 import pytest
@@ -12,7 +13,7 @@ LOG = (
 
 
 def test_a_log_is_grouped_with_the_root_cause_first(suite):
-    (suite.root / "ci.log").write_bytes(LOG.encode() + b"\xff")
+    (suite.root / "ci.log").write_bytes(b"\0\0\xff" + LOG.encode())
     result = suite.gpuflaky("explain", "ci.log", "--format", "json")
     assert result.status == 1
     found = [
@@ -46,6 +47,7 @@ def test_a_clean_log(suite):
     ("word", "expected"),
     [
         ("709", "CUDA_ERROR_CONTEXT_IS_DESTROYED"),
+        ("xid_79", "The GPU has fallen off the bus."),
         ("59", "before CUDA 10.1"),
         ("cudaerrorassert", "CUDA error 710"),
     ],
@@ -68,11 +70,13 @@ def test_the_projects_own_patterns_apply(suite):
         ("missing.log", "neither a file nor"),
         ("12345", "such as 700"),
         (".", "cannot be read"),
+        ("logs.gz", "Unpack it"),
         ("wide.log", "UTF-16"),
     ],
 )
 def test_bad_input(suite, argument, complaint):
     (suite.root / "wide.log").write_text(LOG, encoding="utf-16")
+    (suite.root / "logs.gz").write_bytes(gzip.compress(LOG.encode()))
     result = suite.gpuflaky("explain", argument)
     assert (result.status, result.stdout) == (2, "")
     assert complaint in result.stderr
