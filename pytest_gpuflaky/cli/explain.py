@@ -19,7 +19,7 @@ from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.report.escaping import json_text, plain_line
 
 # These would otherwise read as a log with no error in it.
-_ZIP_GZIP_OR_UTF16 = r"PK\x03\x04|\x1f.\x08|.{0,3}(?:[^\0]\0){4}"
+_ZIP_GZIP_OR_UTF16 = r"PK\x03\x04|\x1f.\x08|.{0,6}(?:[^\0]\0){4}"
 
 
 @click.command("explain")
