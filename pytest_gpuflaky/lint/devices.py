@@ -65,7 +65,11 @@ class _Judge:
         return self.judge_name(node) if isinstance(node, ast.Attribute | ast.Name) else None
 
     def judge_name(self, node: ast.Attribute | ast.Name) -> tuple[Rule, str] | None:
-        name, parent = self.source.dotted_name(node), self.parents[node]
+        parent = self.parents[node]
+        # A dotted name is judged once, as a whole.
+        if isinstance(parent, ast.Attribute) and last_name(node) not in ("cuda", "NCCL"):
+            return None
+        name = self.source.dotted_name(node)
         if found := _TORCH_CUDA.search(name):
             if isinstance(parent, ast.Attribute) or (isinstance(node, ast.Name) and self.is_shadowed(node)):
                 return None

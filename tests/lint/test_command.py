@@ -88,7 +88,7 @@ def test_environments_are_passed_over_whatever_their_name(suite, lint):
         ("a = 1\n\n\né = 1\n".encode("latin-1"), "GPU001"),
         (b"# coding: nonesuch\n", "GPU001"),
         (b"x\0.cuda()", "GPU001"),
-        (b"x.cuda" + b".a" * 100_000, "GPU001"),
+        (b"x.cuda() + " + b"-" * 100_000 + b"1", "GPU001"),
         (b"#" * (MAX_SOURCE_BYTES + 1), "GPU001"),
     ],
     ids=["latin-1", "bom", "cr", "undeclared", "unknown", "nul", "deep", "large"],
