@@ -77,7 +77,7 @@ class Inquiry:
         return self._result(conclusion, checks, past)
 
     def _run(self, experiment: Experiment) -> Observation:
-        place = f"after {len(experiment.before):,} tests" if experiment.before else "alone"
+        place = f"replaying {len(experiment.before):,}" if experiment.before else "alone"
         parts = [place, "blocking" if experiment.blocking else "", describe_mode(experiment.mode)]
         self._activity = ", ".join(filter(None, parts))
         return self._runner.run(experiment)

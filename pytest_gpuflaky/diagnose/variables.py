@@ -1,5 +1,6 @@
 """Check, inside the test process, that a mode's variables hold the values that were asked for."""
 
+import inspect
 import os
 import sys
 import traceback
@@ -16,6 +17,7 @@ NOT_THE_AUTHOR = (
     "collections.abc",
     "_pytest.monkeypatch",
     "unittest.mock",
+    "pytest_gpuflaky.gpu.blocking",
     __name__,
 )
 
@@ -54,7 +56,7 @@ class VariableWatch:
             or (name := os.fsdecode(arguments[0])) not in self._wanted
         ):
             return
-        for frame, line in traceback.walk_stack(None):
+        for frame, line in traceback.walk_stack(inspect.currentframe()):
             if frame.f_globals.get("__name__") not in NOT_THE_AUTHOR:
                 self._authors[name] = f"at {frame.f_code.co_filename.removeprefix(self._start)}:{line}"
                 break
