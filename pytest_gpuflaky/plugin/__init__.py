@@ -1,17 +1,29 @@
-"""The pytest entry point: options, markers, and the decision to switch on."""
+"""The pytest entry point: options, markers, and the decision to switch on.
+
+Every pytest run imports this, so the rest is imported only once it is needed.
+"""
+
+from __future__ import annotations
 
 import os
-from pathlib import Path
+import sys
+from collections.abc import Generator
+from typing import TYPE_CHECKING
 
 import pytest
 
 from pytest_gpuflaky.options import OPTIONS
+
+if TYPE_CHECKING:
+    from pytest_gpuflaky.plugin.activation import Activation
 
 MARKERS = (
     "gpu_quarantine(issue, reason='', error=None, expires=None, when=None): skip, linking the issue",
     "gpu_flaky(retries=None, raises=None, launch_blocking=True): change how this test is retried",
     "gpu_isolated: this test ruins its CUDA context on purpose, so give it a process of its own",
 )
+_ACTIVATION: pytest.StashKey[Activation] = pytest.StashKey()
+_ENVIRON: pytest.StashKey[dict[str, str]] = pytest.StashKey()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -26,18 +38,66 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         parser.addini(option.key, option.help)
 
 
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> Generator[None]:
+    early_config.stash[_ENVIRON] = dict(os.environ)
+    if activation := _activation(early_config, early_config.known_args_namespace):
+        activation.before_conftests(args)
+    yield
+
+
+@pytest.hookimpl(tryfirst=True, specname="pytest_load_initial_conftests")
+def pytest_once_capturing(early_config: pytest.Config) -> None:
+    if _ACTIVATION in early_config.stash:
+        early_config.stash[_ACTIVATION].once_capturing()
+
+
+def pytest_cmdline_main(config: pytest.Config) -> int | None:
+    activation = _activation(config, config.option)
+    return activation.before_session() if activation else None
+
+
 def pytest_configure(config: pytest.Config) -> None:
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
-    if config.option.no_gpuflaky or not (
-        config.option.gpuflaky or config.pluginmanager.has_plugin("pytest_gpuflaky")
-    ):
-        return
-    from pytest_gpuflaky.problems import InputError
-    from pytest_gpuflaky.settings import resolve_settings
+    if activation := _activation(config, config.option):
+        activation.configure()
 
-    ini = {option.key: config.getini(option.key) for option in OPTIONS}
-    try:
-        resolve_settings(vars(config.option), os.environ, ini, config.rootpath, Path.cwd())
-    except InputError as error:
-        raise pytest.UsageError(str(error)) from None
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if _ACTIVATION in config.stash:
+        return
+    nodes = {
+        *items,
+        *(node for parent in {item.parent for item in items} if parent for node in parent.listchain()),
+    }
+    if any(mark.name == "gpu_quarantine" for node in nodes for mark in node.own_markers):
+        from pytest_gpuflaky.plugin.quarantining import skip_marked
+
+        skip_marked(config, items)
+
+
+def _activation(config: pytest.Config, options: object) -> Activation | None:
+    if _ACTIVATION not in config.stash:
+        asked = getattr(options, "gpuflaky", False) or config.pluginmanager.has_plugin("pytest_gpuflaky")
+        if not asked or getattr(options, "no_gpuflaky", False):
+            return None
+        from pytest_gpuflaky.plugin.internals import stop_rewriting_package
+
+        stop_rewriting_package(config)
+        from pytest_gpuflaky.plugin.activation import Activation
+
+        config.stash[_ACTIVATION] = Activation(config, config.stash.get(_ENVIRON, None) or _first_environ())
+    return config.stash[_ACTIVATION]
+
+
+def _first_environ() -> dict[str, str]:
+    """For a plugin that a conftest loaded, and so too late to see what that conftest changed."""
+    from pytest_gpuflaky.plugin.internals import entry_point
+
+    if sys.platform != "linux" or entry_point() != "command":
+        return dict(os.environ)
+    with open("/proc/self/environ", "rb") as file:
+        pairs = [os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0")]
+    return {name: value for name, equals, value in pairs if name and equals}

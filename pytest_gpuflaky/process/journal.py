@@ -70,7 +70,7 @@ class Ledger:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._offset = 0
+        self.size = 0
         self.done = bytearray()
         self.failure_offsets: list[int] = []
         self.carried: dict[str, Any] = {}
@@ -84,13 +84,13 @@ class Ledger:
         """Read what the process that has just ended wrote."""
         self.commits, self.case, self.so_far = 0, None, None
         with self._path.open("r+b") as file:
-            for entry in entries(file, self._offset):
-                self._offset = entry.end
+            for entry in entries(file, self.size):
+                self.size = entry.end
                 if entry.kind in (Kind.DONE, Kind.FAILED):
                     self._commit(entry)
                 else:
                     self._note(entry, pickle.loads(payload_at(file, entry.offset)))
-            file.truncate(self._offset)
+            file.truncate(self.size)
 
     def _commit(self, entry: Entry) -> None:
         self.commits, self.case, self.so_far = self.commits + 1, None, None

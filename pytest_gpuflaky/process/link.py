@@ -18,7 +18,7 @@ _Socket = _socket.socket
 class Link:
     def __init__(self, connection: _socket.socket) -> None:
         self._connection = connection
-        self._sending = threading.Lock()
+        self._sending = threading.RLock()  # A signal handler sends too.
         connection.settimeout(None)
         if connection.family == _socket.AF_INET:
             connection.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)

@@ -1,8 +1,11 @@
 """What the supervisor and the test processes tell each other."""
 
+import signal
+import sys
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from pytest_gpuflaky.gpu.blocking import BLOCKING_VARIABLES
 from pytest_gpuflaky.records.model import Notice
 from pytest_gpuflaky.retry.attempt import Attempt, Rung
 from pytest_gpuflaky.retry.ladder import Judgement
@@ -11,6 +14,8 @@ from pytest_gpuflaky.settings import Settings
 
 JOB_VARIABLE = "_GPUFLAKY_JOB"
 """Tells a spawned process where to ask for its job. The process removes it at once."""
+STACK_SIGNAL: int | None = signal.SIGRTMIN + 7 if sys.platform == "linux" else None
+"""Makes a test process write its stacks, even while a kernel holds the GIL."""
 
 
 class TemplateKind(NamedTuple):
@@ -29,9 +34,12 @@ class Plan:
     environ: dict[str, str]
     folder: str
     random_state: Any
+    restore: dict[str, str | None] = field(default_factory=dict)
+    """The user's values of the variables that were changed only to start a process."""
     notices: list[Notice] = field(default_factory=list)
     arguments: Any = None
     """What `command` needs, where it is one of our own entry points."""
+    verbose: bool = False
     xdist: bool = False
     journal_copy: str | None = None
     """Where to leave the journal, for a program that called `pytest.main()`."""
@@ -77,6 +85,7 @@ class Resume:
     done: bytes
     """A byte a test: whether the journal holds its reports."""
     failure_offsets: list[int]
+    journal_bytes: int
     case: Case | None
     last_index: int
     column: int
@@ -103,7 +112,6 @@ class Job:
     address: str
     task: Resume | Retry | None = None
     experience: Experience = field(default_factory=Experience)
-    notices: list[Notice] = field(default_factory=list)
     carried: dict[str, Any] = field(default_factory=dict)
     """What earlier processes left for later ones, such as their temporary folder."""
     templates: frozenset[TemplateKind] = frozenset()
@@ -111,3 +119,7 @@ class Job:
     @property
     def blocking(self) -> bool:
         return isinstance(self.task, Retry) and self.task.rung == "blocking"
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return BLOCKING_VARIABLES if self.blocking else {}

@@ -31,6 +31,8 @@ class Slot(ctypes.Structure):
     column: int
     """Where the terminal's cursor is."""
     blocking: int
+    capturing: int
+    """Whether what it prints would be lost, if it died now, unless the supervisor shows it."""
     debugging: int
     journal_failed: int
     stop: int
@@ -38,19 +40,16 @@ class Slot(ctypes.Structure):
 
     _fields_ = tuple(
         (name, ctypes.c_int32)
-        for name in "phase index begun runs column blocking debugging journal_failed stop".split()  # noqa: SIM905
+        for name in "phase index begun runs column blocking capturing debugging journal_failed stop".split()  # noqa: SIM905
     )
 
     def reset(self) -> None:
-        self.phase = self.begun = self.runs = self.blocking = self.debugging = self.stop = 0
+        self.phase = self.begun = self.runs = self.blocking = self.capturing = self.debugging = self.stop = 0
 
 
-def create_slot(path: Path) -> Slot:
+def create_slot(path: Path) -> None:
     # Real bytes, not a hole: on a full disk, writing to a mapped hole is a bus error.
     path.write_bytes(bytes(ctypes.sizeof(Slot)))
-    slot = open_slot(path)
-    slot.index = -1
-    return slot
 
 
 def open_slot(path: Path) -> Slot:

@@ -7,6 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from pytest_gpuflaky.process.slot import create_slot
+
 _PREFIX = "gpuflaky-run-"
 
 
@@ -18,13 +20,19 @@ class Workspace:
         self.selection = self.folder / "selection"
         self.stdout = self.folder / "stdout"
         self.stderr = self.folder / "stderr"
+        self.start_up = (self.folder / "start-up-stdout", self.folder / "start-up-stderr")
         self.stacks = self.folder / "stacks"
         self.pipe = self.folder / "pipe"
 
     @classmethod
     def create(cls) -> "Workspace":
         workspace = cls(tempfile.mkdtemp(prefix=_PREFIX))
-        workspace.journal.touch()
+        try:
+            workspace.journal.touch()
+            create_slot(workspace.slot)
+        except OSError:
+            workspace.remove()
+            raise
         return workspace
 
     def claim(self) -> None:
@@ -51,7 +59,7 @@ class Workspace:
         return sorted(self.folder.glob("coverage-*"))
 
     def clear_output(self) -> None:
-        for path in (self.stdout, self.stderr, self.stacks):
+        for path in (*self.start_up, self.stdout, self.stderr, self.stacks):
             with contextlib.suppress(FileNotFoundError):
                 os.truncate(path, 0)
 

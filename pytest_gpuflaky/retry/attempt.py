@@ -1,6 +1,7 @@
 """What one run of one test showed."""
 
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Literal
 
 from pytest_gpuflaky.errors.model import GpuError
@@ -46,3 +47,12 @@ class Attempt:
     """Whether NVML reported a hardware problem."""
     health: tuple[str, ...] = ()
     """What NVML had to say: Xids, ECC counts, other holders of memory."""
+
+
+def project_path(filename: str, root: PurePath) -> str | None:
+    """`filename` as `SourceLine` holds it, or None if it is not the project's own code."""
+    path = PurePath(filename)
+    if not path.is_relative_to(root):
+        return None
+    relative = path.relative_to(root)
+    return None if {"site-packages", "dist-packages"} & set(relative.parts) else relative.as_posix()

@@ -1,0 +1,148 @@
+"""Turn a test's attempts into the one outcome that everybody sees, and into its part of the record."""
+
+import shlex
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any, Literal
+
+import pytest
+
+from pytest_gpuflaky.errors.model import GpuError
+from pytest_gpuflaky.plugin import internals
+from pytest_gpuflaky.plugin.packing import PackedWarning, unpack
+from pytest_gpuflaky.plugin.quarantining import NOTE
+from pytest_gpuflaky.plugin.rules import Rules
+from pytest_gpuflaky.plugin.trial import excuse, is_subtest
+from pytest_gpuflaky.process.messages import Finding
+from pytest_gpuflaky.records.model import QuarantineNote, TestRecord
+from pytest_gpuflaky.retry.attempt import Attempt, SourceLine
+from pytest_gpuflaky.retry.ladder import Judgement, judge
+from pytest_gpuflaky.retry.policy import Experience, refusal
+
+Phase = Literal["setup", "call", "teardown"]
+# pytest's flags that decide how a test is found and imported, and whether each takes a value.
+_COLLECTION_FLAGS = {"-c": True, "--rootdir": True, "--import-mode": True, "--doctest-modules": False}
+
+
+def make_report(
+    item: pytest.Item, when: Phase, failure: str | None = None, seconds: float = 0
+) -> pytest.TestReport:
+    keywords, now = dict.fromkeys(item.keywords, 1), time.time()
+    outcome: Literal["passed", "failed"] = "failed" if failure else "passed"
+    return pytest.TestReport(
+        item.nodeid,
+        item.location,
+        keywords,
+        outcome,
+        failure,
+        when,
+        (),
+        seconds,
+        now - seconds,
+        now,  # type: ignore[arg-type]
+    )
+
+
+def reports_of(item: pytest.Item, finding: Finding, rules: Rules) -> tuple[list[Any], list[PackedWarning]]:
+    """A whole set of reports, also where the process did not live to make one."""
+    reports, recorded = unpack(finding.reports)
+    attempt = finding.attempt
+    if attempt.ending != "finished":
+        failure = next((report for report in reports if report.failed and not is_subtest(report)), None)
+        if failure is None:
+            failure = make_report(
+                item, "call", attempt.traceback or attempt.message, attempt.duration_seconds
+            )
+            reports = [*filter(is_subtest, reports), failure]
+            if rules.hold and rules.hold.excuses(attempt.error):
+                excuse(failure, rules.hold.skip_reason)
+        else:
+            failure.sections.append(("Then its process ended", attempt.traceback))
+    if not reports or reports[0].when != "setup":
+        reports.insert(0, make_report(item, "setup"))
+    if reports[-1].when != "teardown":
+        reports.append(make_report(item, "teardown"))
+    return reports, recorded
+
+
+def judge_quarantined(item: pytest.Item, findings: Sequence[Finding], rules: Rules) -> Judgement:
+    """Of its repeats, the worst stands for a quarantined test."""
+    failures = [position for position, finding in enumerate(findings) if finding.attempt.outcome == "failed"]
+    for position in failures:
+        if any(report.failed for report in reports_of(item, findings[position], rules)[0]):
+            attempt = findings[position].attempt
+            verdict = judge([attempt], rules.policy, refusal(attempt, rules.policy, Experience()))
+            return replace(verdict, shown=position)
+    return Judgement(None, shown=failures[0] if failures else 0)
+
+
+def explain(reports: Sequence[pytest.TestReport], judgement: Judgement) -> None:
+    """Say under the traceback why the failure stands."""
+    for report in reports:
+        if report.failed and judgement.verdict is not None:
+            report.sections.append(("gpuflaky", f"Verdict: {judgement.verdict}. {judgement.cause}".strip()))
+            return
+
+
+def attach_record(
+    report: pytest.TestReport, item: pytest.Item, attempts: Sequence[Attempt], judgement: Judgement
+) -> None:
+    """The record rides on the test's last report, as plain data, so it passes through xdist and replays."""
+    note = item.stash.get(NOTE, None)
+    path, line, _ = item.location
+    record = TestRecord(
+        nodeid=item.nodeid,
+        outcome="passed",
+        verdict=judgement.verdict,
+        issue=note.issue if note else None,
+        reproduce=_reproduce(item, attempts, judgement),
+        attempts=tuple(attempts),
+        cause=judgement.cause,
+        quarantine=note,
+        location=SourceLine(path.replace("\\", "/"), (line or 0) + 1),
+    )
+    report.gpuflaky = asdict(record)  # type: ignore[attr-defined]
+
+
+def attached_record(report: pytest.TestReport) -> TestRecord | None:
+    fields = getattr(report, "gpuflaky", None)
+    if fields is None:
+        return None
+    attempts = tuple(_build(Attempt, each, error=GpuError, blamed=SourceLine) for each in fields["attempts"])
+    record: TestRecord = _build(TestRecord, fields, quarantine=QuarantineNote, location=SourceLine)
+    return replace(record, attempts=attempts)
+
+
+def _build(kind: type, fields: dict[str, Any], **parts: type) -> Any:
+    return kind(**fields | {name: part(**fields[name]) for name, part in parts.items() if fields[name]})
+
+
+def _reproduce(item: pytest.Item, attempts: Sequence[Attempt], judgement: Judgement) -> str:
+    from pytest_gpuflaky.quarantine.matching import without_group
+
+    words = ["python", "-m", "pytest", item.config.cwd_relative_nodeid(without_group(item.nodeid))]
+    blocked = [attempt for attempt in attempts if attempt.launch_blocking]
+    erred = any(attempt.error for attempt in attempts) or not attempts
+    blocking = erred and judgement.verdict != "race" and (bool(blocked) or len(attempts) < 2)
+    # Plain pytest would pass a test whose error only the probe finds, and skip one in quarantine.
+    relevant = blocked if blocking else [attempt for attempt in attempts if attempt.error]
+    if NOTE in item.stash or any(attempt.found_in == "probe" for attempt in relevant):
+        words += ["-p", "pytest_gpuflaky", "--gpuflaky-retries=0"]
+    if NOTE in item.stash:
+        words.append("--gpuflaky-quarantined=ignore")
+    return "CUDA_LAUNCH_BLOCKING=1 " * blocking + shlex.join([*words, *_project_arguments(item.config)])
+
+
+def _project_arguments(config: pytest.Config) -> list[str]:
+    """The run's arguments that a test may need, such as a conftest's `--runslow`."""
+    from pytest_gpuflaky.gpu.environment import looks_secret
+
+    takes_value = _COLLECTION_FLAGS | internals.project_options(config)
+    kept, arguments = [], iter(map(str, config.invocation_params.args))
+    for argument in arguments:
+        flag, equals, _ = argument.partition("=")
+        if flag in takes_value:
+            value = [next(arguments, "")] if takes_value[flag] and not equals else []
+            kept += [] if looks_secret(flag.strip("-").replace("-", "_")) else [argument, *value]
+    return kept

@@ -1,0 +1,91 @@
+"""Reports and warnings as bytes, for another process of the run."""
+
+import io
+import pickle
+import sys
+import warnings
+from typing import Any, NamedTuple
+
+import pytest
+
+_PLAIN_MODULES = frozenset(
+    ("_pytest.nodeid", "_pytest.subtests", "pytest_subtests.plugin", "builtins", "copyreg")
+)
+
+
+class PackedWarning(NamedTuple):
+    module: str
+    category: str
+    text: str
+    filename: str
+    line: int
+
+    @classmethod
+    def of(cls, warning: warnings.WarningMessage) -> "PackedWarning":
+        kind = warning.category
+        return cls(kind.__module__, kind.__name__, str(warning.message), warning.filename, warning.lineno)
+
+    def restore(self) -> warnings.WarningMessage:
+        kind = getattr(sys.modules.get(self.module), self.category, None)
+        if not (isinstance(kind, type) and issubclass(kind, Warning) and kind.__str__ is Warning.__str__):
+            kind = type(self.category, (Warning,), {"__module__": self.module})
+        return warnings.WarningMessage(Warning.__new__(kind, self.text), kind, self.filename, self.line)
+
+
+class _Pickler(pickle.Pickler):
+    """What tests and plugins attach to a report travels as text: unpickling a tensor would start CUDA."""
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is pytest.TestReport or kind is type or kind is _FUNCTION or _is_report_part(value):
+            return NotImplemented
+        for basic in (dict, list, tuple, int, float):
+            if isinstance(value, basic):
+                return basic, (basic(value),)
+        try:
+            return str, (str(value),)
+        except Exception:
+            return str, (f"<{kind.__name__}>",)
+
+
+_FUNCTION = type(_Pickler.reducer_override)
+
+
+def _is_report_part(value: object) -> bool:
+    module = type(value).__module__
+    if module in _PLAIN_MODULES:
+        return module != "builtins"
+    is_traceback = module == "_pytest._code.code" and type(value).__name__.startswith(
+        ("Repr", "ExceptionChain")
+    )
+    return is_traceback or isinstance(value, pytest.TestReport | pytest.CollectReport | PackedWarning)
+
+
+def pack(reports: list[Any], recorded: list[PackedWarning]) -> bytes:
+    buffer = io.BytesIO()
+    try:
+        _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump((reports, recorded))
+    except (pickle.PicklingError, AttributeError, TypeError, RecursionError):
+        return pack([_bare(report) for report in reports], recorded)
+    return buffer.getvalue()
+
+
+def unpack(data: bytes) -> tuple[list[Any], list[PackedWarning]]:
+    return pickle.loads(data) if data else ([], [])  # type: ignore[no-any-return]
+
+
+def _bare(report: pytest.TestReport) -> pytest.TestReport:
+    """For a report that refers to a local function or class."""
+    kept = {name: getattr(report, name) for name in ("wasxfail", "gpuflaky") if hasattr(report, name)}
+    return pytest.TestReport(
+        report.nodeid,
+        report.location,
+        dict.fromkeys(report.keywords, 1),
+        report.outcome,
+        report.longrepr if isinstance(report.longrepr, tuple) else report.longreprtext or None,
+        report.when,  # type: ignore[arg-type]
+        report.sections,
+        report.duration,
+        user_properties=[(str(name), str(value)) for name, value in report.user_properties],
+        **kept,
+    )

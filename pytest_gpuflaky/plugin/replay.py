@@ -1,0 +1,67 @@
+"""Let the reporters of the last process hear the tests that earlier processes ran."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_gpuflaky.plugin import internals
+from pytest_gpuflaky.plugin.packing import unpack
+from pytest_gpuflaky.process.journal import Kind, entries, payload_at
+
+
+def count_failures(session: pytest.Session, journal: Path, offsets: Sequence[int]) -> None:
+    """Only this much is repeated at every restart. Replaying all each time would be quadratic."""
+    with journal.open("rb") as file:
+        for offset in offsets:
+            for report in unpack(payload_at(file, offset))[0]:
+                if report.failed:
+                    internals.count_early(session, report)
+
+
+def replay(session: pytest.Session, journal: Path, size: int, ordered: Callable[[], list[list[Any]]]) -> None:
+    """`ordered` gives lists that grow with each report. The replayed tests are moved to their front."""
+    lengths = {id(results): len(results) for results in ordered()}
+    counted = internals.early_counters(session)
+    _replay(
+        session,
+        journal,
+        size,
+        session.config.pluginmanager.subset_hook_caller("pytest_runtest_logreport", counted),
+    )
+    for results in ordered():
+        live = lengths.get(id(results), 0)
+        early = sum(isinstance(each, pytest.CollectReport) for each in results[:live])
+        results[early:] = results[live:] + results[early:live]
+
+
+def replay_all(session: pytest.Session, journal: Path) -> None:
+    session.testscollected = _replay(
+        session, journal, journal.stat().st_size, session.config.hook.pytest_runtest_logreport
+    )
+
+
+def _replay(session: pytest.Session, journal: Path, size: int, log_failure: Callable[..., object]) -> int:
+    hook, count = session.config.hook, 0
+    with journal.open("rb") as file:
+        for entry in entries(file):
+            if entry.end > size:
+                break
+            if entry.kind not in (Kind.DONE, Kind.FAILED):
+                continue
+            reports, recorded = unpack(payload_at(file, entry.offset))
+            if not reports:
+                continue
+            count += 1
+            test = {"nodeid": reports[0].nodeid, "location": reports[0].location}
+            hook.pytest_runtest_logstart(**test)
+            for report in reports:
+                (log_failure if report.failed else hook.pytest_runtest_logreport)(report=report)
+            hook.pytest_runtest_logfinish(**test)
+            for warning in recorded:
+                details = {"when": "runtest", "nodeid": test["nodeid"], "location": None}
+                hook.pytest_warning_recorded.call_historic(
+                    kwargs={"warning_message": warning.restore(), **details}
+                )
+    return count

@@ -1,0 +1,149 @@
+"""Freeze the tests that the first process selected, and find them again in a later one."""
+
+import enum
+import itertools
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+
+_DEPTH, _WIDTH, _LONG = 3, 24, 80
+
+
+class Frozen(NamedTuple):
+    nodeid: str
+    """As collected, before any hook changed it."""
+    occurrence: int
+    """Ids can be duplicated."""
+    parameters: str
+    path: str
+
+
+class Match(NamedTuple):
+    item: pytest.Item
+    same_parameters: bool
+
+
+class LostItem(pytest.Item):
+    """Stands for a test that this process did not collect, so that it is still reported."""
+
+    @classmethod
+    def of(cls, session: pytest.Session, frozen: Sequence[Any]) -> "LostItem":
+        nodeid, path = frozen[0], Path(frozen[3])
+        return cls.from_parent(session, name=nodeid.rpartition("::")[2], nodeid=nodeid, path=path)
+
+    def runtest(self) -> None:
+        pytest.fail("This test was not collected again after a restart.", pytrace=False)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.nodeid.partition("::")[2].replace("::", ".")
+
+
+class Pool:
+    """Every test that was collected, before a hook could shard, sample or shuffle them."""
+
+    def __init__(self) -> None:
+        self._items: dict[int, tuple[pytest.Item, str, int]] = {}
+        self._counts: Counter[str] = Counter()
+        self._digests: dict[int, str] = {}
+
+    def add(self, items: Sequence[pytest.Item]) -> None:
+        known, counts = self._items, self._counts
+        for item in items:
+            if id(item) not in known:
+                nodeid = item.nodeid
+                occurrence = counts.get(nodeid, 0)
+                known[id(item)], counts[nodeid] = (item, nodeid, occurrence), occurrence + 1
+
+    def freeze(self, selected: Sequence[pytest.Item]) -> list[tuple[str, int, str, str]]:
+        """Plain tuples, which the supervisor can read without pytest."""
+        self.add(selected)
+        return [(*self._items[id(item)][1:], self._parameters(item), str(item.path)) for item in selected]
+
+    def find(self, selection: Sequence[Frozen], to_run: Sequence[bool]) -> list[Match | None]:
+        by_id = {(nodeid, occurrence): item for item, nodeid, occurrence in self._items.values()}
+        matches: list[Match | None] = []
+        unsettled = defaultdict(list)
+        for position, frozen in enumerate(selection):
+            item = by_id.get(frozen[:2])
+            if item is not None and self._parameters(item) == frozen.parameters:
+                matches.append(Match(item, True))
+            else:
+                matches.append(None)
+                unsettled[_family(frozen.nodeid)].append(position)
+        if unsettled:
+            taken = {id(match.item) for match in matches if match}
+            free = defaultdict(list)
+            for key, (item, nodeid, _) in self._items.items():
+                if key not in taken:
+                    free[_family(nodeid)].append(item)
+            for family, positions in unsettled.items():
+                cases = {position: selection[position] for position in positions}
+                for position, match in self._pair(cases, free[family], to_run).items():
+                    matches[position] = match
+        return matches
+
+    def _pair(
+        self, cases: dict[int, Frozen], free: list[pytest.Item], to_run: Sequence[bool]
+    ) -> dict[int, Match]:
+        """The cases of one function whose ids or parameters came out differently this time."""
+        found: dict[int, Match] = {}
+        for same_parameters in (True, False):
+            waiting = defaultdict(list)
+            for item in reversed(free):
+                waiting[self._parameters(item) if same_parameters else self._items[id(item)][1]].append(item)
+            for position, frozen in cases.items():
+                candidates = waiting[frozen.parameters if same_parameters else frozen.nodeid]
+                if position not in found and candidates:
+                    found[position] = Match(candidates.pop(), same_parameters)
+            used = {id(match.item) for match in found.values()}
+            free = [item for item in free if id(item) not in used]
+        rest = [position for position in cases if position not in found]
+        # If none of them has run, running each of the new cases is what a plain run would do.
+        if len(rest) == len(free) and all(to_run[position] for position in rest):
+            found.update({position: Match(item, False) for position, item in zip(rest, free, strict=True)})
+        return found
+
+    def _parameters(self, item: pytest.Item) -> str:
+        callspec = getattr(item, "callspec", None)
+        return ",".join([self._digest(value) for value in callspec.params.values()]) if callspec else ""
+
+    def _digest(self, value: object) -> str:
+        digest = self._digests.get(id(value))
+        if digest is None:
+            digest = _describe(value, _DEPTH)
+            if len(digest) > _LONG:
+                digest = f"{zlib.crc32(digest.encode(errors='replace')):x}"
+            self._digests[id(value)] = digest
+        return digest
+
+
+def _family(nodeid: str) -> str:
+    path, _, name = nodeid.partition("::")
+    return f"{path}::{name.partition('[')[0]}"
+
+
+def _describe(value: Any, depth: int) -> str:
+    """Runs none of the project's code: the repr of a tensor would wait for the GPU."""
+    kind = type(value)
+    if kind in (str, bytes):
+        return repr(value[:4096])
+    if kind is int:
+        return hex(value)
+    if kind in (float, bool, complex) or value is None:
+        return repr(value)
+    if issubclass(kind, enum.Enum):
+        return str(value._name_)
+    if issubclass(kind, type) or kind is type(_describe):
+        return str(value.__qualname__)
+    if depth and kind in (tuple, list):
+        return f"({','.join(_describe(each, depth - 1) for each in value[:_WIDTH])})"
+    if depth and kind is dict:
+        return _describe([part for pair in itertools.islice(value.items(), _WIDTH) for part in pair], depth)
+    if depth == _DEPTH and kind.__getattribute__ is object.__getattribute__ and kind.__dictoffset__:
+        fields = [each for name, each in vars(value).items() if not name.startswith("_")]
+        return kind.__name__ + _describe(fields, 1)
+    return kind.__name__

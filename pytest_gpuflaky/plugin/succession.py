@@ -1,0 +1,233 @@
+"""What makes several processes one pytest session: the frozen selection, the handover, and the replay."""
+
+import os
+import pickle
+import random
+from collections.abc import Generator
+from pathlib import Path
+from typing import NoReturn
+
+import pytest
+
+from pytest_gpuflaky.plugin import internals, replay
+from pytest_gpuflaky.plugin.coverage_data import merge_coverage
+from pytest_gpuflaky.plugin.narrowing import Narrowing
+from pytest_gpuflaky.plugin.packing import pack, unpack
+from pytest_gpuflaky.plugin.running import Running
+from pytest_gpuflaky.plugin.selection import Frozen, LostItem, Match, Pool
+from pytest_gpuflaky.plugin.supervised import Supervised
+from pytest_gpuflaky.plugin.warden import halt_now
+from pytest_gpuflaky.plugin.warm import WarmStarts
+from pytest_gpuflaky.process.messages import Finding, Resume, Retry
+from pytest_gpuflaky.process.slot import Phase
+from pytest_gpuflaky.records.model import Notice
+from pytest_gpuflaky.retry.attempt import Attempt
+
+# Options that a plugin fills with a random value, and that decide the order or the data of the tests.
+_SEED_OPTIONS = ("randomly_seed", "random_order_seed")
+
+
+class Succession:
+    def __init__(self, process: Supervised, running: Running, warm: WarmStarts | None) -> None:
+        self._process, self._running, self._config = process, running, process.config
+        self._warm = warm
+        self._pool = Pool()
+        self._unhealthy_collection: dict[str, pytest.CollectReport] = {}
+        self._selection: list[pytest.Item] | None = None
+        self._narrowing: Narrowing | None = None
+        self._resumed = False
+        vars(self._config.option).update(process.carried.get("options", {}))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionstart(self) -> Generator[None]:
+        self._take_up_job()
+        if self._warm is not None:
+            self._warm.on_adoption = self._take_up_job
+        yield
+
+    def _take_up_job(self) -> None:
+        process, options = self._process, vars(self._config.option)
+        process.slot.phase = Phase.COLLECTING
+        if self._config.pluginmanager.has_plugin("dsession"):
+            process.slot.phase = Phase.FINISHING  # A conftest has asked for xdist, whose workers restart.
+        if self._narrowing is not None:
+            self._config.pluginmanager.unregister(self._narrowing)
+            self._narrowing = None
+        task = process.job.task
+        if task is None:
+            process.carry(options={name: options[name] for name in _SEED_OPTIONS if name in options})
+            return
+        process.console.mute()
+        self._config.option.continue_on_collection_errors = True  # The first process went on.
+        if folder := process.carried.get("basetemp"):
+            # xdist's workers share files through the parent of theirs.
+            apart = (
+                f"-{process.job.number}"
+                if process.job.plan.xdist
+                else f"{os.sep}process-{process.job.number}"
+            )
+            os.makedirs(folder, exist_ok=True)
+            internals.set_basetemp(self._config, Path(folder + apart))
+        if isinstance(task, Retry) and task.narrow and not any("::" in arg for arg in self._config.args):
+            selection = self._frozen()
+            self._narrowing = Narrowing(
+                process, [selection[index] for index in (*task.companions, task.index)]
+            )
+            self._config.pluginmanager.register(self._narrowing)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self) -> bool | None:
+        task = self._process.job.task
+        return True if isinstance(task, Resume) and (task.stop or task.lost_because) else None
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
+        self._pool.add(items)
+        yield
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self._unhealthy_collection[report.nodeid] = report
+
+    def pytest_enter_pdb(self) -> None:
+        self._process.slot.debugging = 1
+
+    def pytest_leave_pdb(self) -> None:
+        self._process.slot.debugging = 0
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        process, task = self._process, self._process.job.task
+        if self._warm is not None:
+            self._warm.uninstall()
+        if self._config.pluginmanager.has_plugin("dsession"):
+            return (yield)
+        self._pool.add(session.items)
+        if task is None:
+            self._begin(session)
+        else:
+            if random.getstate() == process.random_state == process.job.plan.random_state:
+                random.seed()  # It was the same in every process only for the sake of collection.
+            if ruin := self._running.collection_ruin:
+                self._decline(ruin, collection_ruin=ruin)
+            self._retry(session, task) if isinstance(task, Retry) else self._resume(session, task)
+        try:
+            return (yield)
+        finally:
+            if self._selection is not None:
+                session.items = self._selection
+
+    def _begin(self, session: pytest.Session) -> None:
+        process = self._process
+        process.write_selection(self._pool.freeze(session.items))
+        quarantining = self._running.quarantining
+        process.carry(
+            collection=pack(list(self._unhealthy_collection.values()), []),
+            quarantine=quarantining.snapshot if quarantining.entry_count else None,
+            collected=quarantining.collected,
+        )
+        self._pool = Pool()
+        process.prepare_for_tests(session.items, range(len(session.items)))
+        self._running.start(session)
+
+    def _resume(self, session: pytest.Session, task: Resume) -> None:
+        process = self._process
+        to_run = self._take_over(session, task)
+        if not process.job.plan.xdist:  # There, the controller says which tests to run.
+            if task.case is not None:
+                to_run.sort(key=lambda index: index != task.case.index)  # type: ignore[union-attr]
+            self._selection, session.items = session.items, [session.items[index] for index in to_run]
+        process.prepare_for_tests(session.items, to_run)
+        if task.stop is not None:
+            if task.case is None:
+                halt_now(session, task.stop)
+            process.slot.stop = 1
+        self._running.start(session, task.lost_because, may_stop=task.case is None)
+        if task.case is None and (session.shouldfail or session.shouldstop):
+            halt_now(session, None)
+
+    def _take_over(self, session: pytest.Session, task: Resume) -> list[int]:
+        """Returns the positions of the tests that are not done."""
+        process, frozen = self._process, self._frozen()
+        done = task.done.ljust(len(frozen), b"\0")
+        matches = self._pool.find(frozen, [not each for each in done])
+        self._pool, self._resumed = Pool(), True
+        session.items = [
+            match.item if match else LostItem.of(session, entry)
+            for match, entry in zip(matches, frozen, strict=True)
+        ]
+        session.testscollected = len(frozen)
+        self._running.quarantining.collected = process.carried.get("collected", 0)
+        if not process.job.plan.xdist:
+            for report in unpack(process.carried.get("collection", b""))[0]:
+                if report.nodeid not in self._unhealthy_collection:
+                    self._config.hook.pytest_collectreport(report=report)
+            replay.count_failures(session, process.workspace.journal, task.failure_offsets)
+        last = session.items[task.last_index] if task.last_index >= 0 else None
+        reported = len({entry.nodeid for entry, finished in zip(frozen, done, strict=True) if finished})
+        process.streams.unhush()
+        process.console.take_over(last, task.column, reported)
+        process.notices += [Notice(text, "error") for text in process.carried.get("errors", ())]
+        merge_coverage(process.workspace.all_coverage())
+        return [index for index, finished in enumerate(done) if not finished]
+
+    def _retry(self, session: pytest.Session, task: Retry) -> NoReturn:
+        process, frozen = self._process, self._frozen()
+        wanted = [*task.companions, task.index]
+        *companions, match = self._pool.find([frozen[index] for index in wanted], [False] * len(wanted))
+        if match is None or None in companions:
+            errors = [report.longreprtext for report in self._unhealthy_collection.values() if report.failed]
+            self._decline(f"it was not collected again{_last_line(errors)}")
+        if not match.same_parameters:
+            self._decline("its parameters were different in the new process")
+        if self._narrowing is not None and match.item.get_closest_marker("skip"):
+            self._decline("it was marked to be skipped")
+        session.items = [each.item for each in (*companions, match) if isinstance(each, Match)]
+        process.streams.unhush()
+        process.prepare_for_tests(session.items, wanted)
+        self._running.retry(match.item, session.items[:-1])
+
+    def _decline(self, reason: str, **carried: object) -> NoReturn:
+        """Leave without running a test."""
+        process = self._process
+        process.carry(**carried)
+        process.note(Finding(Attempt("failed", False, ending="never_ran", message=reason)), whole=True)
+        process.leave()
+
+    def _frozen(self) -> list[Frozen]:
+        path = self._process.workspace.selection
+        try:
+            return list(map(Frozen._make, pickle.loads(path.read_bytes())))
+        except (FileNotFoundError, EOFError, pickle.UnpicklingError):
+            return []  # The first process died in collection.
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
+        process, task = self._process, self._process.job.task
+        if not process.slot.begun and isinstance(task, Retry):
+            self._decline(f"pytest ended first, with exit status {int(session.exitstatus)}")
+        if isinstance(task, Retry) or (task and not self._resumed):
+            # The supervisor knows whether this was Ctrl-C, and starts a process that can report.
+            os._exit(int(session.exitstatus))
+        process.slot.phase = Phase.FINISHING
+        self._running.stop_watching()
+        process.stop_teeing()
+        process.console.unmute()
+        if isinstance(task, Resume) and not process.job.plan.xdist:
+            with process.console.muted():
+                replay.replay(
+                    session, process.workspace.journal, task.journal_bytes, self._running.ordered_results
+                )
+            internals.backdate(self._config, process.started_at)
+        yield
+        if (
+            task is not None
+            and (folder := process.carried.get("basetemp"))
+            and not self._config.option.basetemp
+        ):
+            internals.release_basetemp(self._config, Path(folder), passed=session.exitstatus == 0)
+        process.slot.phase = Phase.FINISHED
+
+
+def _last_line(texts: list[str]) -> str:
+    return ": " + texts[0].strip().rpartition("\n")[2].removeprefix("E ").strip() if texts else ""

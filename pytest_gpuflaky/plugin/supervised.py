@@ -1,0 +1,269 @@
+"""A test process's side of being supervised: its job, its journal, and its exit."""
+
+import contextlib
+import faulthandler
+import gc
+import os
+import pickle
+import random
+import sys
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pytest
+
+from pytest_gpuflaky.gpu.model import Environment
+from pytest_gpuflaky.plugin import internals
+from pytest_gpuflaky.plugin.coverage_data import CoverageKeeper
+from pytest_gpuflaky.plugin.packing import PackedWarning, pack
+from pytest_gpuflaky.plugin.recorder import NEW_PROCESS
+from pytest_gpuflaky.plugin.rules import Rules
+from pytest_gpuflaky.plugin.streams import Streams
+from pytest_gpuflaky.plugin.warden import Warden
+from pytest_gpuflaky.process import family
+from pytest_gpuflaky.process.journal import JournalWriter, Kind
+from pytest_gpuflaky.process.link import Link
+from pytest_gpuflaky.process.messages import STACK_SIGNAL, Case, Finding, Job, Resume, Retry, Stop
+from pytest_gpuflaky.process.slot import Phase, Slot, open_slot
+from pytest_gpuflaky.process.workspace import Workspace
+from pytest_gpuflaky.records.model import Notice
+from pytest_gpuflaky.retry.attempt import Attempt
+from pytest_gpuflaky.retry.policy import Policy
+
+_SETUP, _REPORTING = int(Phase.SETUP), int(Phase.REPORTING)
+# Taken now: a test that is handed over may have left these patched.
+_exit, _dumps = os._exit, pickle.dumps
+
+
+class Supervised(Warden):
+    current: "Supervised | None" = None
+
+    def __init__(self, config: pytest.Config, job: Job) -> None:
+        for name, value in job.plan.restore.items():
+            if os.environ.get(name) == job.plan.environ[name]:
+                os.environ.pop(name) if value is None else os.environ.update({name: value})
+        super().__init__(config, job.plan.settings, job.plan.environ)
+        Supervised.current = self
+        self.random_state = random.getstate()
+        self.collects_garbage = gc.isenabled()
+        self._link: Link | None = None
+        self._journal: JournalWriter | None = None
+        self._positions: dict[int, deque[int]] = {}
+        self._usual = Policy(self.settings.retries, self.settings.retry_on, self.settings.fail_on)
+        self._coverage = CoverageKeeper()
+        self._stacks: int | None = None
+        self._has_run = False
+        self.workspace = Workspace(job.workspace)
+        self.streams = Streams(config, self.workspace)
+        self.links: list[Link] = []
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._disown)
+        self.adopt(job)
+
+    def adopt(self, job: Job) -> None:
+        """Take up a job: at start-up, or part of the way through collection in a copy of a template."""
+        self.job, self.experience = job, job.experience
+        self.restarts, self.retrying = True, isinstance(job.task, Retry)
+        self.case = job.task.case if isinstance(job.task, Resume) else None
+        self.carried = dict(job.carried)
+        self.started_at = self.carried.get("started_at", self.started_at)
+        if family.AVAILABLE and self.settings.start != "spawn":
+            family.die_with_parent()
+        os.environ.update(job.variables)
+        self.blocking.touched = False
+        self.slot = open_slot(self.workspace.slot)
+        self._journal = JournalWriter(self.workspace.journal)
+        self._link = self.connect("test")
+        if job.number:
+            gc.disable()  # Until the tests begin: collection makes little garbage and much to look through.
+            internals.append_to_log_file(self.config)
+            self.streams.hush()
+        else:
+            self.carry(started_at=self.started_at)
+        self.capture_where_known()
+
+    def connect(self, role: str) -> Link:
+        self.links.append(Link.connect(self.job.address, role))
+        return self.links[-1]
+
+    def _disown(self) -> None:
+        """A test's forked child must not speak for the run."""
+        self.restarts, self.slot = False, Slot()
+        while self.links:
+            self.links.pop().close()
+        if self._journal is not None:
+            self._journal.close()
+        self._link = self._journal = None
+
+    def ask(self, *request: object) -> Any:
+        if self._link is None:
+            return None
+        try:
+            self._link.send(request)
+            return self._link.receive()
+        except KeyboardInterrupt:
+            self._link = self.connect("test")  # The answer may still come, and would be taken for the next.
+            raise
+        except (OSError, EOFError):
+            # A test has closed every descriptor. Or the supervisor is gone, and connecting fails.
+            self._link = self.connect("test")
+            self._link.send(request)
+            return self._link.receive()
+
+    def capture_where_known(self) -> None:
+        self.streams.capture_where_known(keep=not self.job.number)
+        self.slot.capturing = self.streams.captured
+
+    def prepare_for_tests(self, items: Sequence[pytest.Item], positions: Sequence[int]) -> None:
+        self._positions = defaultdict(deque)
+        for item, position in zip(items, positions, strict=True):
+            self._positions[id(item)].append(position)
+        self._coverage = CoverageKeeper()
+        self.slot.blocking = self.blocking.in_force()
+        self.slot.column = self.slot.column if self.job.number else self.console.column
+        if self.collects_garbage and self.job.number:
+            gc.freeze()
+            gc.enable()
+        with contextlib.suppress(OSError):
+            self._stacks = os.open(self.workspace.stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            faulthandler.enable(self._stacks)
+            if STACK_SIGNAL is not None:
+                faulthandler.register(STACK_SIGNAL, self._stacks)
+        if not self.streams.captured and (path := self.ask("tee")):
+            self.streams.start_teeing(path)
+        self.slot.phase = Phase.REPORTING
+
+    def stop_teeing(self) -> None:
+        if self.streams.teeing:
+            self.streams.stop_teeing()
+            self.ask("drain")
+
+    def watch_machine(self) -> Stop | None:
+        return self.stop()
+
+    def stop(self) -> Stop | None:
+        stop: Stop | None = self.ask("stop")
+        return stop
+
+    def examine(self, attempt: Attempt, cards: tuple[str, ...]) -> Attempt:
+        return self.ask("examine", attempt, cards) or attempt
+
+    def conclusion(self) -> tuple[Environment, list[Notice]]:
+        environment, notices = self.ask("conclusion", dict(os.environ)) or (Environment(), [])
+        return environment, [*notices, *self.notices]
+
+    def begin(self, item: pytest.Item, rules: Rules) -> Case | None:
+        slot = self.slot
+        if rules.isolated and self._has_run and self.restarts and not self.retrying:
+            self._make_way_for(item)
+        positions = self._positions.get(id(item))
+        slot.index = (positions.popleft() if len(positions) > 1 else positions[0]) if positions else -1
+        slot.begun += 1
+        slot.debugging = 0
+        if rules.policy is not self._usual and rules.policy != self._usual:
+            self._write(Kind.POLICY, _dumps(rules.policy))
+        else:
+            self._usual = rules.policy
+        if self.case is not None and self.case.index == slot.index:
+            case, self.case = self.case, None
+            return case
+        return None
+
+    def _make_way_for(self, item: pytest.Item) -> None:
+        call = internals.finalise_everything(item)
+        if call.excinfo is not None:
+            text = f"A fixture failed in its teardown, before {item.nodeid} got a process of its own:"
+            self.carry(errors=[*self.carried.get("errors", ()), f"{text}\n{call.excinfo.exconly()}"])
+        self.leave()
+
+    def begin_run(self) -> None:
+        slot = self.slot
+        self._has_run = True
+        slot.runs += 1
+        slot.phase = _SETUP
+        if self.blocking.touched:
+            slot.blocking = self.blocking.in_force()
+        if self.streams.teeing:
+            self.ask("drain", True)
+
+    def set_up(self, report: pytest.TestReport) -> None:
+        if self.job.number and self.slot.runs == 1 and not self.retrying:
+            setattr(report, NEW_PROCESS, True)
+        self._note_basetemp()
+
+    def _note_basetemp(self) -> None:
+        if "basetemp" not in self.carried and (folder := internals.used_basetemp(self.config)):
+            self.carry(basetemp=str(folder))
+
+    def note(self, finding: Finding, whole: bool) -> None:
+        self._write(Kind.FINDING if whole else Kind.SO_FAR, _dumps(finding))
+
+    def note_companions(self, companions: list[int]) -> None:
+        self._write(Kind.COMPANIONS, _dumps(companions))
+
+    def carry(self, **values: object) -> None:
+        """Leave something for the processes after this one."""
+        self.carried.update(values)
+        self._write(Kind.CARRY, _dumps(values))
+
+    def commit(self, reports: list[pytest.TestReport], recorded: list[PackedWarning]) -> None:
+        if self._coverage.active and self._coverage.is_due():
+            self._save_coverage()
+        if not self.job.plan.xdist:  # There, the controller keeps the reports.
+            failed = any(report.outcome == "failed" for report in reports)
+            self._write(Kind.FAILED if failed else Kind.DONE, pack(reports, recorded))
+            self.slot.phase = _REPORTING
+        if self.streams.teeing:
+            self.ask("drain")
+
+    def sent(self) -> None:
+        """xdist's controller has been sent the test's reports."""
+        if Phase.SETUP <= self.slot.phase <= Phase.TEARDOWN:
+            self.slot.phase = _REPORTING
+
+    def leave(self) -> NoReturn:
+        self.slot.phase = Phase.LEAVING
+        self._note_basetemp()
+        if self._coverage.active:
+            self._save_coverage()
+        self.streams.flush()
+        _end_children()
+        # No exit handlers: those of GPU libraries abort or hang on a ruined context.
+        _exit(0)
+
+    def _save_coverage(self) -> None:
+        path = self._coverage.save()
+        if path and path != self.carried.get("coverage"):
+            self.carry(coverage=path)
+
+    def write_selection(self, frozen: object) -> None:
+        try:
+            self.workspace.selection.write_bytes(_dumps(frozen))
+        except OSError as error:
+            self._give_up_journal(error)
+
+    def _write(self, kind: Kind, payload: bytes) -> None:
+        if self._journal is not None:
+            try:
+                self._journal.append(kind, self.slot.index, payload)
+            except OSError as error:
+                self._give_up_journal(error)
+
+    def _give_up_journal(self, error: OSError) -> None:
+        self._journal, self.restarts, self.slot.journal_failed = None, False, 1
+        self.why_no_restart = "the journal could not be written"
+        folder = Path(self.job.workspace).parent
+        self.notices.append(
+            Notice(
+                f"Could not write the journal in {folder}: {error.strerror}. Free some space, or set TMPDIR."
+            )
+        )
+
+
+def _end_children() -> None:
+    """Where the supervisor cannot find a process's descendants, at least its workers must not outlive it."""
+    if multiprocessing := sys.modules.get("multiprocessing"):
+        for child in multiprocessing.active_children():
+            child.kill()

@@ -1,0 +1,56 @@
+"""Fixtures that outlive a test: a retry needs those that the test finalised, and a broken one is tried once."""
+
+from collections.abc import Callable, Generator
+from typing import Any
+
+import pytest
+
+from pytest_gpuflaky.plugin.trial import KnownBrokenFixture
+from pytest_gpuflaky.plugin.warden import Warden
+
+
+class WideFixtures:
+    def __init__(self, warden: Warden) -> None:
+        self._warden = warden
+        self.failed: str | None = None
+        """The one whose setup raised during the current test."""
+        self._finalised: tuple[int, list[int]] = (-1, [])
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        if fixturedef.scope == "function":
+            return (yield)
+        where = request.node.nodeid
+        key = f"{fixturedef.baseid}::{fixturedef.argname}[{request.param_index}] for {where}"
+        function = fixturedef.func
+        if known := self._warden.experience.broken_fixtures.get(key):
+            fixturedef.func = _raising(KnownBrokenFixture(fixturedef.argname, *known))
+        try:
+            value = yield
+        except Exception:
+            self.failed = self.failed or key
+            raise
+        finally:
+            fixturedef.func = function
+        owner = self._warden.slot.index
+        # Added last, so it runs before the fixture's own teardown can kill the process.
+        request.addfinalizer(lambda: self._finalising(owner))
+        return value
+
+    def _finalising(self, owner: int) -> None:
+        current = self._warden.slot.index
+        if self._finalised[0] != current:
+            self._finalised = (current, [])
+        owners = self._finalised[1]
+        if owner != current and owner >= 0 and owner not in owners:
+            owners.append(owner)
+            self._warden.note_companions(sorted(owners))
+
+
+def _raising(error: Exception) -> Callable[..., None]:
+    def fixture(*_: object, **__: object) -> None:
+        __tracebackhide__ = True
+        raise error
+
+    return fixture
