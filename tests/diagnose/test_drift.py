@@ -104,3 +104,16 @@ def test_the_order_comes_from_the_latest_failure_without_skips_or_later_tests():
     failed = record(1, ".s.F.", ["t::a@gpu", "t::skipped", "t::b[x@y]", f"{TEST}@gpu", "t::later"])
     history = [record(0, ".F", ["t::old", TEST]), failed, record(2, "..", ["t::new", TEST]), record(3, "F")]
     assert Past(history, TEST).predecessors == ("t::a", "t::b[x@y]")
+
+
+def test_the_plugins_own_records_give_the_order_and_the_drift(suite):
+    suite.write_tests("""
+        def test_it(): gpu.run("fault_700" if "DIRTY" in os.environ else "ok")
+        def test_culprit(): os.environ["DIRTY"] = "1"
+    """)
+    suite.pytest()
+    suite.pytest("test_it.py::test_culprit", TEST, env={"SIMGPU_DRIVER": "999.1"})
+    found = suite.gpuflaky("diagnose", TEST, "--no-sanitizer", "--format=json", "--", "--gpuflaky").json
+
+    assert (found["verdict"], found["culprits"]) == ("victim", ["test_it.py::test_culprit"])
+    assert [(change["name"], change["bad"]) for change in found["drift"]["changes"]] == [("driver", "999.1")]
