@@ -46,9 +46,8 @@ def is_web_link(url: str | None) -> bool:
 
 def markdown_text(text: str) -> str:
     """Text for a paragraph or a table cell."""
-    escaped = re.sub(
-        r"[\\`*_\[\]|~$!#@]|^[-+=:]|(?<=\d)[.)](?= )|:(?=//)", r"\\\g<0>", printable(text).strip()
-    )
+    escaped = re.sub(r"[\\`*_\[\]|~$!#@]|^[-+=:]|:(?=//)", r"\\\g<0>", printable(text).strip())
+    escaped = re.sub(r"^(\d+)([.)] )", r"\1\\\2", escaped)  # Not a numbered list.
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
