@@ -40,6 +40,7 @@ class Quarantining:
         self._settings = settings
         self._given = snapshot
         self._worker_refused = False
+        self._worker_died = False
         has_entries = snapshot["entries"] if snapshot else os.path.lexists(settings.registry)
         self.entry_count = len(self._quarantine.entries) if has_entries else 0
         if not (snapshot or has_entries or settings.auto_quarantine):
@@ -111,13 +112,17 @@ class Quarantining:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._worker_refused |= hasattr(report, _USAGE_ERROR)
 
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, error: object) -> None:
+        # When every worker dies before collecting, xdist too reports that there are no tests.
+        self._worker_died |= error is not None
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        no_tests = session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and not self._worker_died
         if self._worker_refused:
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
-        elif (
-            self._settings.quarantined == "only" and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED
-        ):
+        elif no_tests and self._settings.quarantined == "only":
             session.exitstatus = pytest.ExitCode.OK
 
 

@@ -139,6 +139,12 @@ def test_only_with_nothing_in_quarantine_succeeds(suite, arguments):
     assert result.status == 0, result
 
 
+def test_only_does_not_take_dead_workers_for_an_empty_quarantine(suite):
+    suite.write("conftest.py", "import os\nif 'PYTEST_XDIST_WORKER' in os.environ: os._exit(1)")
+    result = suite.pytest("--gpuflaky-quarantined=only", "-p", "xdist", "-n", "1", "--max-worker-restart=0")
+    assert result.status != 0, result
+
+
 def test_workers_on_which_a_condition_differs_still_collect_alike(suite):
     suite.write_tests("""
         @pytest.mark.xdist_group("big")
