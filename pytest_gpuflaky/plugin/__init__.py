@@ -88,7 +88,8 @@ def _activation(config: pytest.Config, options: object) -> Activation | None:
         stop_rewriting_package(config)
         from pytest_gpuflaky.plugin.activation import Activation
 
-        config.stash[_ACTIVATION] = Activation(config, config.stash.get(_ENVIRON, None) or _first_environ())
+        environ = config.stash[_ENVIRON] if _ENVIRON in config.stash else _first_environ()
+        config.stash[_ACTIVATION] = Activation(config, environ)
     return config.stash[_ACTIVATION]
 
 

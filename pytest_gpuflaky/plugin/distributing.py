@@ -1,4 +1,4 @@
-"""xdist's controller: it hands each worker a relay, the settings and the quarantine, and keeps the retry budget."""
+"""xdist's controller: it gives each worker a relay, the settings and the quarantine, and keeps the budget."""
 
 import inspect
 import itertools

@@ -1,4 +1,4 @@
-"""`pytest.main()`: the program that called it keeps its pid and threads, and the tests run in new processes."""
+"""`pytest.main()`: the caller keeps its pid and threads, and the tests run in new processes."""
 
 import contextlib
 import os
@@ -8,6 +8,7 @@ import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import TextIO
 
 import pytest
 
@@ -18,9 +19,16 @@ from pytest_gpuflaky.process.link import in_background
 from pytest_gpuflaky.process.messages import Plan
 from pytest_gpuflaky.process.workspace import Workspace
 
-_LISTENING_HOOKS = frozenset(
-    f"pytest_{name}"
-    for name in ["configure", "unconfigure", "sessionstart", "sessionfinish", "terminal_summary", "warning_recorded", "runtest_logstart", "runtest_logreport", "runtest_logfinish"]
+_LISTENING_HOOKS = (
+    "pytest_configure",
+    "pytest_runtest_logfinish",
+    "pytest_runtest_logreport",
+    "pytest_runtest_logstart",
+    "pytest_sessionfinish",
+    "pytest_sessionstart",
+    "pytest_terminal_summary",
+    "pytest_unconfigure",
+    "pytest_warning_recorded",
 )
 
 
@@ -89,6 +97,6 @@ class Host:
         return status
 
 
-def _copy_lines(output: object) -> None:
+def _copy_lines(output: TextIO) -> None:
     with contextlib.suppress(ValueError):
-        shutil.copyfileobj(output, sys.stdout, 256)  # type: ignore[misc]
+        shutil.copyfileobj(output, sys.stdout, 256)

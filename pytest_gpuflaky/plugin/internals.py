@@ -59,7 +59,7 @@ def ini_value(config: pytest.Config, key: str) -> object:
 
 def stop_rewriting_package(config: pytest.Config) -> None:
     """pytest would compile each of our modules anew wherever it cannot cache the result."""
-    marked = getattr(config.pluginmanager.rewrite_hook, "_must_rewrite", set())
+    marked: set[str] = getattr(config.pluginmanager.rewrite_hook, "_must_rewrite", set())
     marked -= {name for name in marked if name.partition(".")[0] == "pytest_gpuflaky"}
 
 
@@ -81,7 +81,7 @@ def clean_up(config: pytest.Config) -> None:
 
 def stop_capturing(config: pytest.Config) -> None:
     if capture := config.pluginmanager.get_plugin("capturemanager"):
-        capture.stop_global_capturing()  # type: ignore[attr-defined]
+        capture.stop_global_capturing()
 
 
 def is_importable_plugin(plugin: object) -> bool:
@@ -112,7 +112,7 @@ def run_listening_session(
         replay(session)
         return status
 
-    with contextlib.redirect_stdout(_Nowhere()):  # type: ignore[type-var]
+    with contextlib.redirect_stdout(_Nowhere()):
         return wrap_session(config, listen)
 
 
@@ -157,7 +157,7 @@ def append_to_log_file(config: pytest.Config) -> None:
         def __init__(self, filename: str, mode: str = "a", encoding: str | None = None) -> None:
             super().__init__(filename, "a", encoding)
 
-    logging._FileHandler = Appending  # type: ignore[misc]
+    logging._FileHandler = Appending  # type: ignore[misc, assignment]
     if stream := log_file_stream(config):
         with contextlib.suppress(OSError):
             stream.seek(0, os.SEEK_END)

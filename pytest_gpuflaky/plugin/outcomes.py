@@ -28,19 +28,11 @@ _COLLECTION_FLAGS = {"-c": True, "--rootdir": True, "--import-mode": True, "--do
 def make_report(
     item: pytest.Item, when: Phase, failure: str | None = None, seconds: float = 0
 ) -> pytest.TestReport:
-    keywords, now = dict.fromkeys(item.keywords, 1), time.time()
+    now = time.time()
     outcome: Literal["passed", "failed"] = "failed" if failure else "passed"
+    timing: dict[str, Any] = {"duration": seconds, "start": now - seconds, "stop": now}
     return pytest.TestReport(
-        item.nodeid,
-        item.location,
-        keywords,
-        outcome,
-        failure,
-        when,
-        (),
-        seconds,
-        now - seconds,
-        now,  # type: ignore[arg-type]
+        item.nodeid, item.location, dict.fromkeys(item.keywords, 1), outcome, failure, when, **timing
     )
 
 
@@ -121,7 +113,10 @@ def _build(kind: type, fields: dict[str, Any], **parts: type) -> Any:
 def _reproduce(item: pytest.Item, attempts: Sequence[Attempt], judgement: Judgement) -> str:
     from pytest_gpuflaky.quarantine.matching import without_group
 
-    words = ["python", "-m", "pytest", item.config.cwd_relative_nodeid(without_group(item.nodeid))]
+    _, separator, name = without_group(item.nodeid).partition("::")
+    path, folder = item.path, item.config.invocation_params.dir
+    shown = path.relative_to(folder) if path.is_relative_to(folder) else path
+    words = ["python", "-m", "pytest", shown.as_posix() + separator + name]
     blocked = [attempt for attempt in attempts if attempt.launch_blocking]
     erred = any(attempt.error for attempt in attempts) or not attempts
     blocking = erred and judgement.verdict != "race" and (bool(blocked) or len(attempts) < 2)

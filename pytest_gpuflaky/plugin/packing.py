@@ -39,6 +39,7 @@ class _Pickler(pickle.Pickler):
         kind = type(value)
         if kind is pytest.TestReport or kind is type or kind is _FUNCTION or _is_report_part(value):
             return NotImplemented
+        basic: Any
         for basic in (dict, list, tuple, int, float):
             if isinstance(value, basic):
                 return basic, (basic(value),)
@@ -71,7 +72,7 @@ def pack(reports: list[Any], recorded: list[PackedWarning]) -> bytes:
 
 
 def unpack(data: bytes) -> tuple[list[Any], list[PackedWarning]]:
-    return pickle.loads(data) if data else ([], [])  # type: ignore[no-any-return]
+    return pickle.loads(data) if data else ([], [])
 
 
 def _bare(report: pytest.TestReport) -> pytest.TestReport:
@@ -83,7 +84,7 @@ def _bare(report: pytest.TestReport) -> pytest.TestReport:
         dict.fromkeys(report.keywords, 1),
         report.outcome,
         report.longrepr if isinstance(report.longrepr, tuple) else report.longreprtext or None,
-        report.when,  # type: ignore[arg-type]
+        report.when,
         report.sections,
         report.duration,
         user_properties=[(str(name), str(value)) for name, value in report.user_properties],

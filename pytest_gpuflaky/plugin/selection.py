@@ -128,7 +128,7 @@ def _family(nodeid: str) -> str:
 
 def _describe(value: Any, depth: int) -> str:
     """Runs none of the project's code: the repr of a tensor would wait for the GPU."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in (str, bytes):
         return repr(value[:4096])
     if kind is int:

@@ -1,4 +1,4 @@
-"""Standard output and error of a test process: quiet while it repeats the start-up, and readable if it dies."""
+"""A test process's output: quiet while it repeats the start-up, and readable if it dies."""
 
 import contextlib
 import os

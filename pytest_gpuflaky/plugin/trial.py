@@ -192,7 +192,7 @@ def _summary(exception: BaseException | None, report: pytest.TestReport) -> str:
 def _blamed_line(exception: BaseException | None, item: pytest.Item) -> SourceLine | None:
     """The last line in a test file or conftest, or else in the project, that the error passed through."""
     root = item.config.rootpath
-    lines = []
+    lines: list[tuple[bool, int, SourceLine]] = []
     for frame, number in traceback.walk_tb(_origin(exception).__traceback__) if exception else ():
         name = frame.f_code.co_filename
         if path := project_path(name, root):

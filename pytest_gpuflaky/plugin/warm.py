@@ -15,7 +15,22 @@ from pytest_gpuflaky.process.messages import Job, TemplateKind
 from pytest_gpuflaky.process.template import leave_template
 
 HEAVY = frozenset(
-    "cudf cuml cupy jax keras numba onnxruntime paddle taichi tensorflow torch transformers triton warp".split()  # noqa: SIM905
+    (
+        "cudf",
+        "cuml",
+        "cupy",
+        "jax",
+        "keras",
+        "numba",
+        "onnxruntime",
+        "paddle",
+        "taichi",
+        "tensorflow",
+        "torch",
+        "transformers",
+        "triton",
+        "warp",
+    )
 )
 
 

@@ -197,7 +197,7 @@ class Watcher:
         self._warden.leave()
 
     def finding(self, trial: Trial) -> Finding:
-        cards = (trial.ruin.uuid,) if trial.ruin and trial.ruin.uuid else ()
+        cards: tuple[str, ...] = (trial.ruin.uuid,) if trial.ruin and trial.ruin.uuid else ()
         cards = cards or (self._probe.cards_in_use() if trial.error else ())
         attempt = trial.attempt(self._warden.blocking.in_force())
         if len(cards) == 1:

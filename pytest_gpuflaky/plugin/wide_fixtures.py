@@ -1,4 +1,4 @@
-"""Fixtures that outlive a test: a retry needs those that the test finalised, and a broken one is tried once."""
+"""Fixtures that outlive a test: a retry needs those that it finalised, and a broken one is tried once."""
 
 from collections.abc import Callable, Generator
 from typing import Any

@@ -1,4 +1,4 @@
-"""The entry point of a test process under xdist. It runs xdist's own worker, over a channel to the supervisor."""
+"""The entry point of a test process under xdist: xdist's own worker, on a channel to the supervisor."""
 
 import os
 import threading

@@ -58,7 +58,7 @@ def _become_supervisor(plan: Plan, workspace: Workspace, front: Link, kind: Temp
     theirs.close()
     # A tracer such as coverage's belongs to the tests.
     sys.settrace(None)
-    threading.settrace(None)  # type: ignore[arg-type]
+    threading.settrace(None)
     from pytest_gpuflaky.process.launcher import Template
     from pytest_gpuflaky.process.supervisor import supervise
 

@@ -96,7 +96,7 @@ class Launcher:
             family.end_descendants(self._spared)
 
     def end_everything(self, only_on_gpu: bool) -> None:
-        """After a healthy run, a test's daemon lives on as it would under plain pytest, unless it has a GPU."""
+        """After a whole run, a test's daemon lives on as under plain pytest, unless it has a GPU."""
         if self.portable:
             return
         for pid in self._spared:

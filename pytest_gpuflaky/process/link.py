@@ -84,7 +84,7 @@ class Link:
 
 
 class Listener:
-    """Admits only processes that were told `address`. It holds a secret, which is checked before unpickling."""
+    """Admits only processes that were told `address`. Its secret is checked before any unpickling."""
 
     def __init__(self, portable: bool = False) -> None:
         self._token = os.urandom(_TOKEN_BYTES)

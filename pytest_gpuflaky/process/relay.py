@@ -50,7 +50,7 @@ def run_worker(channel: Any, arguments: tuple[Any, ...]) -> None:
 
 
 def pinned_device(settings: Settings, worker_number: int) -> dict[str, str]:
-    """Counted on the worker's own machine. The controller has refused numbers that it could tell were wrong."""
+    """GPUs are counted on the worker's own machine. Raises LookupError for one that is not there."""
     if settings.devices is None:
         return {}
     from pytest_gpuflaky.gpu.cards import visible_device_ids
