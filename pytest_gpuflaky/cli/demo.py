@@ -39,10 +39,7 @@ def demo_command(folder: Path, stand_in: bool) -> None:
             f"{label} {tally.healthy_passed} of {tally.healthy} healthy tests passed; "
             f"{tally.failed} failures to look into."
         )
-    report = project.write_report()
-    if report is None:
-        raise click.ClickException("The report was not written; the message above says why.")
-    click.echo(f"\nReport: {report}")
+    click.echo(f"\nReport: {project.write_report()}")
     click.echo(f"The commands above work in {project.folder}")
     click.echo("On your own suite: pytest -p pytest_gpuflaky")
 

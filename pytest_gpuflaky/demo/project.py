@@ -90,12 +90,13 @@ class DemoProject:
             failed=sum(_has(case, "failure", "error") for case in cases),
         )
 
-    def write_report(self) -> Path | None:
+    def write_report(self) -> Path:
         report = self.folder / "report.html"
-        report.unlink(missing_ok=True)
         command = [sys.executable, "-m", "pytest_gpuflaky", "report", "--format", "html", "-o", report.name]
-        subprocess.run(command, cwd=self.folder, env=self._environ, stdout=subprocess.DEVNULL, check=False)
-        return report if report.exists() else None
+        done = subprocess.run(command, cwd=self.folder, env=self._environ, capture_output=True, check=False)
+        if done.returncode:
+            raise InputError(f"{report} was not written. {done.stderr.decode(errors='replace').strip()}")
+        return report
 
     def _is_ours(self) -> bool:
         configuration = self.folder / "pytest.ini"

@@ -181,7 +181,7 @@ class _Watch:
             clauses.append(f"was shared with {', '.join(map(str, others[:_MOST_HOLDERS]))}{more}")
         elif holders is not None:
             clauses.append("listed no other process")
-        return f"{device.label} {', and '.join(clauses)}." if clauses else None
+        return f"After the failure, {device.label} {', and '.join(clauses)}." if clauses else None
 
 
 def _growth(before: int | None, now: int | None) -> int:

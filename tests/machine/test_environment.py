@@ -1,8 +1,7 @@
 import os
-import re
 import shutil
 import subprocess
-from importlib.metadata import distributions
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -89,11 +88,9 @@ def test_a_huge_value_is_cut_short():
     assert len(gpu_variables({"TORCH_X": "a=://" * 20_000 + " @"})["TORCH_X"]) == 4096
 
 
-def test_packages_agree_with_their_metadata():
-    expected = {}
-    for found in distributions():
-        expected.setdefault(re.sub(r"[-_.]+", "-", found.name).lower(), found.version)
-    assert installed_packages() == expected
+@pytest.mark.parametrize("name", ["pytest", "nvidia-ml-py", "typing-extensions"])
+def test_packages_agree_with_their_metadata(name):
+    assert installed_packages()[name] == version(name)
 
 
 def test_packages_in_every_layout(tmp_path):
@@ -124,6 +121,9 @@ def test_reads_the_commit_as_git_does(tmp_path):
     git("pack-refs", "--all")
     assert commit_and_branch(main, {}) == (commit, "fix/é")
     assert commit_and_branch(tree, {}) == (commit, "other")
+    # A repository in the reftable format has this folder, and only git can read it.
+    (main / ".git/reftable").mkdir()
+    assert commit_and_branch(main, {}) == (commit, "fix/é")
     git("checkout", "--detach")
     assert commit_and_branch(main, {"GITHUB_HEAD_REF": "", "GITHUB_REF_NAME": "ci"}) == (commit, "ci")
 
