@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -13,6 +14,15 @@ from xml.etree import ElementTree
 SIMGPU = Path(__file__).parent / "simgpu"
 # Only a bug makes a process take this long; it keeps that bug from hanging the suite.
 DEADLINE_SECONDS = 240
+PLANTED_VERDICTS = {
+    "TestFlaky": "flaky",
+    "TestBroken": "broken",
+    "TestRace": "race",
+    "TestUnsynchronized": "broken",
+    "TestPolluter": "polluter",
+    "TestAbort": "flaky",
+    "TestHardware": "hardware",
+}
 INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "SYSTEMROOT")
 
 
@@ -87,6 +97,29 @@ class Suite:
         )
         return Result(done.returncode, done.stdout, done.stderr)
 
+    def start_pytest(self, *arguments, env=None):
+        """Like `pytest`, but returns the running process, which leads a process group of its own."""
+        return subprocess.Popen(
+            [
+                sys.executable,
+                "-m",
+                "pytest",
+                "-p",
+                "pytest_gpuflaky",
+                "--gpuflaky-json=record.json",
+                *arguments,
+            ],
+            cwd=self.root,
+            env=self.environment(env),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            start_new_session=True,
+            # A shell ignores Ctrl-C for a background job, and that is inherited.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+
     def plain_pytest(self, *arguments, **how):
         """pytest without the plugin. Add `-p gpuflaky` to have it merely installed."""
         return self.run(sys.executable, "-m", "pytest", *arguments, **how)
@@ -125,6 +158,19 @@ class Suite:
         return counter.stat().st_size if counter.exists() else 0
 
 
+def finish(process):
+    """Returns once every process that holds the output has ended."""
+    stdout, stderr = process.communicate(timeout=DEADLINE_SECONDS)
+    return Result(process.returncode, stdout, stderr)
+
+
 def build_simulated_driver(folder):
     subprocess.run([SIMGPU / "build", folder], check=True)
     return folder
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False

@@ -181,15 +181,10 @@ class _Contexts:
         """Whether some library still counts on this destroyed primary context."""
         cuda = self._cuda
         if not hasattr(cuda, "cuDevicePrimaryCtxReset_v2"):
-            return True
-        # Only a release can tell: it fails, and changes nothing, when no reference is left.
-        if cuda.cuDevicePrimaryCtxRelease_v2(device):
-            return False
-        # Give the holder its reference back, or its own release would fail. Retaining also revives the
-        # context, which the reset undoes.
-        if not cuda.cuDevicePrimaryCtxRetain(self._to_context, device):
-            cuda.cuDevicePrimaryCtxReset_v2(device)
-        return True
+            return True  # A driver with no reset has no orderly way to get here.
+        # Only a release can tell: it fails, and changes nothing, when no reference is left. The reference
+        # is not given back, since retaining would make a context, and this process runs no further test.
+        return not cuda.cuDevicePrimaryCtxRelease_v2(device)
 
     def _current_device(self) -> int | None:
         if not hasattr(self._cuda, "cuCtxGetDevice") or self._cuda.cuCtxGetDevice(self._to_number):

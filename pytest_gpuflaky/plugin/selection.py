@@ -145,5 +145,5 @@ def _describe(value: Any, depth: int) -> str:
         return _describe([part for pair in itertools.islice(value.items(), _WIDTH) for part in pair], depth)
     if depth == _DEPTH and kind.__getattribute__ is object.__getattribute__ and kind.__dictoffset__:
         fields = [each for name, each in vars(value).items() if not name.startswith("_")]
-        return kind.__name__ + _describe(fields, 1)
-    return kind.__name__
+        return f"{kind.__name__}{_describe(fields, 1)}"
+    return str(kind.__name__)

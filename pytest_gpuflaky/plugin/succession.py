@@ -177,7 +177,7 @@ class Succession:
         *companions, match = self._pool.find([frozen[index] for index in wanted], [False] * len(wanted))
         if match is None or None in companions:
             errors = [report.longreprtext for report in self._unhealthy_collection.values() if report.failed]
-            self._decline(f"it was not collected again{_last_line(errors)}")
+            self._decline(f"it was not collected again with the same id{_last_line(errors)}")
         if not match.same_parameters:
             self._decline("its parameters were different in the new process")
         if self._narrowing is not None and match.item.get_closest_marker("skip"):

@@ -54,7 +54,7 @@ class Supervised(Warden):
         self._usual = Policy(self.settings.retries, self.settings.retry_on, self.settings.fail_on)
         self._coverage = CoverageKeeper()
         self._stacks: int | None = None
-        self._has_run = False
+        self._has_run = self._asked_to_block = False
         self.workspace = Workspace(job.workspace)
         self.streams = Streams(config, self.workspace)
         self.links: list[Link] = []
@@ -71,8 +71,9 @@ class Supervised(Warden):
         self.started_at = self.carried.get("started_at", self.started_at)
         if family.AVAILABLE and self.settings.start != "spawn":
             family.die_with_parent()
-        os.environ.update(job.variables)
-        self.blocking.touched = False
+        if job.blocking and not self._asked_to_block:  # Only once: a conftest may have overwritten it since.
+            os.environ.update(job.variables)
+            self._asked_to_block, self.blocking.touched = True, False
         self.slot = open_slot(self.workspace.slot)
         self._journal = JournalWriter(self.workspace.journal)
         self._link = self.connect("test")

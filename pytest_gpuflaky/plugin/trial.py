@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from pytest_gpuflaky.plugin.rules import Rules
 
 _CONTEXT_DESTROYED = 709
+_RUNNER_MODULES = ("_pytest.", "pluggy.", "pytest_", "unittest.")
+_FRAMES = 40
 _MESSAGE_CHARACTERS = 1000
 _TRACEBACK_CHARACTERS = 20_000
 
@@ -102,7 +104,8 @@ class Trial:
         self.ordinary |= ordinary
         self.matches_raises |= any(isinstance(leaf, self.rules.raises) for leaf in leaves)
         blamed = _blamed_line(exception, self.item)
-        self._fail(report, _summary(exception, report), blamed, None if plain else error)
+        text = _traceback(exception) if exception else report.longreprtext
+        self._fail(report, _summary(exception, report), blamed, None if plain else error, text)
 
     def take_ruin(self, ruin: Ruin, report: pytest.TestReport, may_pass: bool) -> None:
         """`may_pass`: blocking launches were in force, so the test has seen the error and caught it."""
@@ -147,14 +150,17 @@ class Trial:
             self.found_in = self.found_in or found_in
 
     def _fail(
-        self, report: pytest.TestReport, message: str, blamed: SourceLine | None, error: GpuError | None
+        self,
+        report: pytest.TestReport,
+        message: str,
+        blamed: SourceLine | None,
+        error: GpuError | None,
+        text: str = "",
     ) -> None:
         """`error` is what this one failure is due to."""
         if not self.failed:
             self.failed, self._message, self._blamed = True, message, blamed
-            self._traceback = (
-                report.longreprtext if self.error or self.matches_raises or self.rules.listed else ""
-            )
+            self._traceback = text
         hold = self.rules.hold
         if hold is not None and hold.excuses(error):
             excuse(report, hold.skip_reason)
@@ -187,6 +193,14 @@ def _output_of(report: pytest.TestReport) -> str:
 def _summary(exception: BaseException | None, report: pytest.TestReport) -> str:
     crash = getattr(report.longrepr, "reprcrash", None)
     return str(crash.message if crash else report.longreprtext or type(exception).__name__).strip()
+
+
+def _traceback(exception: BaseException) -> str:
+    """In Python's own form, so that the record depends on neither `--tb` nor `--showlocals`."""
+    rest = exception.__traceback__
+    while rest and rest.tb_next and rest.tb_frame.f_globals.get("__name__", "").startswith(_RUNNER_MODULES):
+        rest = rest.tb_next
+    return "".join(traceback.format_exception(type(exception), exception, rest, limit=-_FRAMES))
 
 
 def _blamed_line(exception: BaseException | None, item: pytest.Item) -> SourceLine | None:

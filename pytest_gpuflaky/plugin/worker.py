@@ -1,7 +1,6 @@
 """The entry point of a test process under xdist: xdist's own worker, on a channel to the supervisor."""
 
 import os
-import threading
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -17,9 +16,10 @@ _RELEASING = ("runtest_protocol_complete", "workerfinished", "internal_error")
 class Channel:
     """As much of an execnet channel as xdist's worker uses."""
 
-    gateway = SimpleNamespace(execmodel=threading)
-
     def __init__(self, arguments: object) -> None:
+        from execnet.gateway_base import get_execmodel
+
+        self.gateway = SimpleNamespace(execmodel=get_execmodel("thread"))
         self._arguments = arguments
         self._held: list[tuple[str, dict[str, Any]]] = []
         self._links: dict[int, Link] = {}

@@ -40,6 +40,7 @@ class Launcher:
         self.portable = plan.settings.start == "spawn" or not family.AVAILABLE
         self._templates: dict[TemplateKind, Template] = {}
         self._spared: set[int] = set()
+        self._started: list[int] = []
         self._spawned: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
 
@@ -57,6 +58,11 @@ class Launcher:
             self._templates[kind] = Template(link, pid)
 
     def start(self, job: Job) -> Process:
+        process = self._start(job)
+        self._started.append(process.pid)
+        return process
+
+    def _start(self, job: Job) -> Process:
         fitting = [kind for kind in self.kinds if kind.blocking in (None, job.blocking)]
         for kind in sorted(fitting, key=lambda kind: len(kind.imported), reverse=True):
             link = self._templates[kind].link
@@ -88,7 +94,8 @@ class Launcher:
         )
 
     def own_pids(self) -> list[int]:
-        return [] if self.portable else family.descendants(os.getpid())
+        """NVML can still list a process that has just ended."""
+        return [*self._started, *([] if self.portable else family.descendants(os.getpid()))]
 
     def end_leftovers(self) -> None:
         """The next process must not find the card held by one that a test started."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import queue
 import signal
 import time
@@ -20,6 +21,7 @@ _HEALTH_SECONDS = 0.5
 _STOP_GRACE_SECONDS = 3.0
 _FINISHING_GRACE_SECONDS = 60.0
 _CLEANUP_SECONDS = 30.0
+_HINT_SECONDS = 1.5
 _RUNNING = (Phase.SETUP, Phase.CALL, Phase.TEARDOWN)
 
 
@@ -49,7 +51,7 @@ class Vigil:
         self._launcher, self._slot, self._workspace = launcher, slot, workspace
         self._events: queue.SimpleQueue[tuple[str, int]] = queue.SimpleQueue()
         self._interrupts = self._relayed_interrupts = 0
-        self._kill_at = math.inf
+        self._kill_at = self._hint_at = math.inf
         self._process: Process | None = None
         self.stop: Stop | None = None
         self.test_began_after = time.time()
@@ -70,7 +72,7 @@ class Vigil:
             self._handle(*self._events.get())
 
     def watch(self, process: Process, deadlines: Deadlines, check_health: Callable[[], object]) -> End:
-        self._process, self._kill_at = process, math.inf
+        self._process, self._kill_at, self._hint_at = process, math.inf, math.inf
         in_background(lambda: self.post("exit", process.wait()))
         clock = _Clock(self._slot, deadlines)
         self.test_began_after = last_tick = time.time()
@@ -82,6 +84,10 @@ class Vigil:
             if now >= next_check:
                 next_check = now + _HEALTH_SECONDS
                 check_health()
+            if now >= self._hint_at and self._slot.phase < Phase.FINISHING and not killed:
+                self._hint_at = math.inf
+                with contextlib.suppress(OSError):
+                    os.write(2, b"\ngpuflaky: the test has not stopped. Press Ctrl-C again to kill it.\n")
             if not killed and ((missed := clock.missed()) or self._out_of_grace(now)):
                 self._ask_for_stacks(process)
                 process.signal(KILL)
@@ -128,6 +134,7 @@ class Vigil:
             self._signal(signal.SIGINT)
         self._interrupts += 1
         grace = math.inf if self._interrupts == 1 else 0
+        self._hint_at = time.monotonic() + _HINT_SECONDS
         self.request_stop(Stop("The run was stopped by Ctrl-C.", interrupted=True), grace)
 
     def _signal(self, number: int) -> None:

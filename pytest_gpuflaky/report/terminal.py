@@ -1,5 +1,6 @@
 """The GPU section of pytest's summary."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -21,8 +22,9 @@ def section_lines(
     record: RunRecord, findings: list[Finding], registry: str | None = None, verbose: bool = False
 ) -> list[Line]:
     """Lines are never wrapped, so that each command can be pasted."""
+    findings, echoes = _without_echoes(findings)
     shown = len(findings) if verbose else IN_FULL
-    lines = [line for finding in findings[:shown] for line in _in_full(finding, registry)]
+    lines = [line for finding in findings[:shown] for line in _in_full(finding, registry, echoes)]
     lines += _in_brief(findings[shown:])
     lines += map(Line, run_totals(record))
     return [Line(plain_line(line.text), line.colour) for line in lines] + notice_lines(record)
@@ -56,12 +58,28 @@ def run_totals(record: RunRecord) -> Iterator[str]:
         )
 
 
+def _without_echoes(findings: list[Finding]) -> tuple[list[Finding], Counter[str]]:
+    """A GPU or fixture that cannot be set up fails test after test. Counts those behind each first."""
+    kept, echoes, firsts = [], Counter[str](), dict[str, str]()
+    for finding in findings:
+        test, error = finding.test, finding.error
+        cause_is_shared = error is not None and (error.category == "setup" or finding.kind == "broken")
+        if error and cause_is_shared and test.outcome == "failed":
+            if len(test.attempts) == 1 and error.signature in firsts:
+                echoes[firsts[error.signature]] += 1
+                continue
+            firsts[error.signature] = test.nodeid
+        kept.append(finding)
+    return kept, echoes
+
+
 def _headline(finding: Finding) -> Line:
     colour = "red" if finding.test.outcome == "failed" else "yellow"
     return Line(f"{finding.kind}: {finding.test.nodeid} ({finding.test.outcome})", colour)
 
 
-def _in_full(finding: Finding, registry: str | None) -> Iterator[Line]:
+def _in_full(finding: Finding, registry: str | None, echoes: Counter[str]) -> Iterator[Line]:
+    others = echoes[finding.test.nodeid]
     yield _headline(finding)
     yield Line(f"  {finding.explanation}")
     details = [
@@ -73,6 +91,7 @@ def _in_full(finding: Finding, registry: str | None) -> Iterator[Line]:
             "worker",
             finding.test.worker and " on ".join(filter(None, (finding.test.worker, finding.test.host))),
         ),
+        ("also", f"{counted(others, 'more test')} failed the same way, with no retry" if others else None),
         ("reproduce", finding.test.reproduce),
         ("next", finding.next_step),
     ]

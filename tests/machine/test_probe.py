@@ -143,13 +143,14 @@ def test_an_orderly_release_is_no_ruin(on_driver, suite):
     assert len((suite.gpu_state / "context.0").read_text().split()) == 1
 
 
-def test_the_holder_of_a_destroyed_context_can_still_release_it(on_driver):
+def test_a_destroyed_context_that_is_still_held_is_not_revived(on_driver, suite):
     code = """
         use_primary(0)
         cuda.cuDevicePrimaryCtxReset_v2(0)
-        print((check(), is_active(0), [cuda.cuDevicePrimaryCtxRelease_v2(0) for _ in range(2)]))
+        print((check(), is_active(0), check()))
     """
-    assert on_driver(code) == ((709, GPU_0), False, [0, 201])
+    assert on_driver(code) == ((709, GPU_0), False, (709, GPU_0))
+    assert len((suite.gpu_state / "context.0").read_text().split()) == 1
 
 
 @pytest.mark.parametrize(("framework", "expected"), [("none", None), ("paddle", (709, GPU_0))])

@@ -1,0 +1,75 @@
+"""A template is used only where a fork is provably safe, and `-v` says which and why."""
+
+import pytest
+
+FLAKY = """
+import torch
+pytestmark = pytest.mark.skipif(not gpu.is_available(), reason="no GPU")
+def test_flaky(): gpu.run("fault_709" if gpu.attempt("flaky") == 1 else "ok")
+def test_after(): gpu.run(); assert not gpu.blocking()
+"""
+
+
+def run(suite):
+    result = suite.pytest("-v", env={"SIMGPU_EXCLUSIVE": 1})
+    assert result.counts == {"passed": 2}, result
+    assert [attempt["launch_blocking"] for attempt in suite.recorded("test_flaky")["attempts"]] == [
+        False,
+        True,
+        False,
+    ]
+    return result.stdout
+
+
+def test_every_process_is_forked_after_the_heavy_import(suite, heavy_import):
+    suite.write_tests(FLAKY)
+    assert "Processes with blocking launches start warm, from a template with torch imported." in run(suite)
+    assert heavy_import() == 1
+
+
+def test_the_blocking_rung_starts_cold_once_the_driver_is_loaded(suite, heavy_import):
+    suite.write("conftest.py", "")
+    suite.write_tests(FLAKY)
+    output = run(suite)
+    assert "New processes start warm" in output
+    assert "blocking launches start cold, because the template may already have read" in output
+    assert heavy_import() == 2
+
+
+@pytest.mark.parametrize(
+    ("statement", "reason"),
+    [
+        ("import simframe; simframe.is_available()", "CUDA has started"),
+        (
+            "import threading as t; t.Thread(target=t.Event().wait, daemon=True).start()",
+            "other threads are running",
+        ),
+        (
+            "import ctypes as c; l = c.CDLL(None); l.pthread_create(c.byref(c.c_ulong()), None, l.pause, None)",
+            "native threads are running",
+        ),
+        ("import subprocess; child = subprocess.Popen(['true'])", "the process has children"),
+        ("data = open(__file__)", "torch.py is open"),
+    ],
+)
+def test_an_unsafe_fork_is_not_made(suite, heavy_import, statement, reason):
+    suite.write("torch.py", f"open('imports', 'a').write('.')\n{statement}\n")
+    suite.write_tests(FLAKY)
+    assert f"{reason} after importing torch." in run(suite)
+    assert heavy_import() == 4
+
+
+def test_a_seeded_generator_survives_the_fork_and_an_unseeded_one_moves_on(suite, heavy_import):
+    suite.write_tests("""
+        import random
+
+        def test_draws():
+            open("drawn", "a").write(f"{random.random()} ")
+            gpu.run("fault_700")
+    """)
+    drawn = suite.root / "drawn"
+    for conftest, different in (("import random\nrandom.seed(1)\nimport torch", 1), ("import torch", 3)):
+        suite.write("conftest.py", conftest)
+        drawn.unlink(missing_ok=True)
+        suite.pytest()
+        assert len(set(drawn.read_text().split())) == different
