@@ -3,7 +3,6 @@
 import contextlib
 import os
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -47,19 +46,12 @@ class Streams:
 
     def hush(self) -> None:
         """What plugins and conftests print as they start has been seen once already."""
-        captured = internals.capture_files(self._config)
         for standard, path in () if self._hushed else enumerate(self._workspace.start_up, start=1):
-            real = captured[standard][1] if standard in captured else standard
-            # pytest chooses its colours and width from a terminal now.
             with contextlib.suppress(OSError):
-                if standard == 2 or not os.isatty(real):
-                    self._divert(standard, real, path)
-
-    def _divert(self, standard: int, real: int, path: Path) -> None:
-        quiet = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        self._hushed.append((quiet, os.dup(real)))
-        for descriptor in {real, standard} if os.path.sameopenfile(real, standard) else {real}:
-            os.dup2(quiet, descriptor, inheritable=descriptor == standard)
+                # pytest is about to choose its colours and width from a terminal.
+                if standard == 2 or not os.isatty(self._real(standard)):
+                    quiet = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+                    self._hushed.append((quiet, self._replace_real(standard, quiet)))
 
     def unhush(self) -> None:
         self.flush()
@@ -75,16 +67,28 @@ class Streams:
             os.close(real)
 
     def start_teeing(self, path: str) -> None:
-        self._untee = os.dup(2)
-        descriptor = os.open(path, os.O_WRONLY | os.O_NOCTTY)
-        os.dup2(descriptor, 2)
-        os.close(descriptor)
+        """Also under capture, which is off between a test's phases, when a GPU library's thread can abort."""
+        tee = os.open(path, os.O_WRONLY | os.O_NOCTTY)
+        self._untee = self._replace_real(2, tee)
+        os.close(tee)
 
     def stop_teeing(self) -> None:
         if self._untee is not None:
-            os.dup2(self._untee, 2)
+            os.close(self._replace_real(2, self._untee))
             os.close(self._untee)
             self._untee = None
+
+    def _real(self, standard: int) -> int:
+        captured = internals.capture_files(self._config)
+        return captured[standard][1] if standard in captured else standard
+
+    def _replace_real(self, standard: int, replacement: int) -> int:
+        """Returns a copy of what was there."""
+        real = self._real(standard)
+        before = os.dup(real)
+        for descriptor in {real, standard} if os.path.sameopenfile(real, standard) else {real}:
+            os.dup2(replacement, descriptor, inheritable=descriptor == standard)
+        return before
 
     def flush(self) -> None:
         for stream in (sys.stdout, sys.stderr, sys.__stdout__, internals.log_file_stream(self._config)):

@@ -54,7 +54,7 @@ class Supervised(Warden):
         self._usual = Policy(self.settings.retries, self.settings.retry_on, self.settings.fail_on)
         self._coverage = CoverageKeeper()
         self._stacks: int | None = None
-        self._has_run = self._asked_to_block = False
+        self._has_run = self._asked_to_block = self._uncaptured = False
         self.workspace = Workspace(job.workspace)
         self.streams = Streams(config, self.workspace)
         self.links: list[Link] = []
@@ -132,8 +132,9 @@ class Supervised(Warden):
             faulthandler.enable(self._stacks)
             if STACK_SIGNAL is not None:
                 faulthandler.register(STACK_SIGNAL, self._stacks)
-        if not self.streams.captured and (path := self.ask("tee")):
+        if path := self.ask("tee"):
             self.streams.start_teeing(path)
+            self._uncaptured = not self.streams.captured
         self.slot.phase = Phase.REPORTING
 
     def stop_teeing(self) -> None:
@@ -186,7 +187,7 @@ class Supervised(Warden):
         slot.phase = _SETUP
         if self.blocking.touched:
             slot.blocking = self.blocking.in_force()
-        if self.streams.teeing:
+        if self._uncaptured:
             self.ask("drain", True)
 
     def set_up(self, report: pytest.TestReport) -> None:
@@ -216,7 +217,7 @@ class Supervised(Warden):
             failed = any(report.outcome == "failed" for report in reports)
             self._write(Kind.FAILED if failed else Kind.DONE, pack(reports, recorded))
             self.slot.phase = _REPORTING
-        if self.streams.teeing:
+        if self._uncaptured:  # Keeps the test's standard error beside its line of progress.
             self.ask("drain")
 
     def sent(self) -> None:

@@ -45,7 +45,7 @@ class Death:
 def examine_death(end: End, workspace: Workspace, settings: Settings) -> Death:
     from pytest_gpuflaky.errors import classify_last_words
 
-    output = "\n".join(map(_tail, (*workspace.start_up, workspace.stdout, workspace.stderr))).strip()
+    output = "\n".join(map(_tail, workspace.outputs)).strip()
     stacks = _PYTEST_FRAMES.sub("", _tail(workspace.stacks).partition("\nExtension modules:")[0]).strip()
     error = classify_last_words(output, settings.patterns)
     return Death(_how(end), error, output[-_SHOWN_CHARACTERS:], stacks[:_SHOWN_CHARACTERS])

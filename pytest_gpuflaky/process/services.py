@@ -72,10 +72,10 @@ class Services:
         return self._machine.describe(environ), self.notices
 
     def tee(self) -> str | None:
-        """Where a process that pytest does not capture should send its standard error."""
+        """Where a test process should send the standard error that pytest does not capture."""
         if self._tee is None and os.name == "posix":
             try:
-                self._tee = Tee(self._workspace.pipe, self._workspace.stderr)
+                self._tee = Tee(self._workspace.pipe, self._workspace.uncaptured, self._vigil.slot)
             except OSError:
                 return None
         return self._tee.path if self._tee else None

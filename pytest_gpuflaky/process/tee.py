@@ -1,4 +1,4 @@
-"""Keep a copy of a test process's standard error when pytest does not capture it."""
+"""Keep a copy of a test process's standard error, where pytest does not capture it."""
 
 import contextlib
 import os
@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 
 from pytest_gpuflaky.process.link import in_background
+from pytest_gpuflaky.process.slot import Slot
 
 _KEPT_BYTES = 4 << 20
 
@@ -14,7 +15,7 @@ _KEPT_BYTES = 4 << 20
 class Tee:
     """Lives in the supervisor, so that it gets what a process writes in its last moment."""
 
-    def __init__(self, pipe: Path, copy: Path) -> None:
+    def __init__(self, pipe: Path, copy: Path, slot: Slot) -> None:
         assert sys.platform != "win32"
         if os.isatty(2):
             import fcntl
@@ -32,6 +33,7 @@ class Tee:
             self.path = str(pipe)
         os.set_blocking(self._source, False)
         self._copy = copy.open("ab", buffering=0)
+        self._slot, self._run = slot, 0
         self._lock = threading.Lock()
         in_background(self._pump)
 
@@ -46,7 +48,7 @@ class Tee:
         for _ in range(64):
             if not self._forward():
                 break
-        if forget:
+        if forget or self._run != self._slot.runs:  # What an earlier test printed explains no death.
             self._copy.truncate(0)
 
     def _forward(self) -> bool:
@@ -56,7 +58,8 @@ class Tee:
             except BlockingIOError:
                 return False
             with contextlib.suppress(OSError):
-                if os.fstat(self._copy.fileno()).st_size > _KEPT_BYTES:
+                if self._run != self._slot.runs or os.fstat(self._copy.fileno()).st_size > _KEPT_BYTES:
+                    self._run = self._slot.runs
                     self._copy.truncate(0)
                 self._copy.write(data)
             with contextlib.suppress(OSError):

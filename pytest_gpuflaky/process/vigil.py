@@ -48,7 +48,7 @@ class Abandoned(Exception):
 
 class Vigil:
     def __init__(self, launcher: Launcher, slot: Slot, workspace: Workspace) -> None:
-        self._launcher, self._slot, self._workspace = launcher, slot, workspace
+        self._launcher, self.slot, self._workspace = launcher, slot, workspace
         self._events: queue.SimpleQueue[tuple[str, int]] = queue.SimpleQueue()
         self._interrupts = self._relayed_interrupts = 0
         self._kill_at = self._hint_at = math.inf
@@ -63,7 +63,7 @@ class Vigil:
     def request_stop(self, stop: Stop, grace_seconds: float = _STOP_GRACE_SECONDS) -> None:
         if self.stop is None:
             self.stop = stop
-        self._slot.stop = 1
+        self.slot.stop = 1
         self._kill_at = min(self._kill_at, time.monotonic() + grace_seconds)
 
     def catch_up(self) -> None:
@@ -74,7 +74,7 @@ class Vigil:
     def watch(self, process: Process, deadlines: Deadlines, check_health: Callable[[], object]) -> End:
         self._process, self._kill_at, self._hint_at = process, math.inf, math.inf
         in_background(lambda: self.post("exit", process.wait()))
-        clock = _Clock(self._slot, deadlines)
+        clock = _Clock(self.slot, deadlines)
         self.test_began_after = last_tick = time.time()
         next_check, killed, missed = 0.0, False, None
         while (status := self._next_status()) is None:
@@ -84,7 +84,7 @@ class Vigil:
             if now >= next_check:
                 next_check = now + _HEALTH_SECONDS
                 check_health()
-            if now >= self._hint_at and self._slot.phase < Phase.FINISHING and not killed:
+            if now >= self._hint_at and self.slot.phase < Phase.FINISHING and not killed:
                 self._hint_at = math.inf
                 with contextlib.suppress(OSError):
                     os.write(2, b"\ngpuflaky: the test has not stopped. Press Ctrl-C again to kill it.\n")
@@ -105,7 +105,7 @@ class Vigil:
         return None
 
     def _out_of_grace(self, now: float) -> bool:
-        finishing = self._slot.phase >= Phase.FINISHING and self._interrupts < 2
+        finishing = self.slot.phase >= Phase.FINISHING and self._interrupts < 2
         return now >= self._kill_at + _FINISHING_GRACE_SECONDS * finishing
 
     def _handle(self, event: str, value: int) -> None:
@@ -118,14 +118,14 @@ class Vigil:
             self._interrupt(relayed=event == "relayed")
         elif self.stop is None:
             self.request_stop(Stop("The run was stopped by SIGTERM.", interrupted=True))
-            if self._slot.phase < Phase.FINISHING:
+            if self.slot.phase < Phase.FINISHING:
                 self._signal(signal.SIGINT)
         else:
             self.request_stop(self.stop)
 
     def _interrupt(self, relayed: bool) -> None:
         """A terminal signals every process of the run, but `kill` only the one that the user started."""
-        if self._slot.debugging:
+        if self.slot.debugging:
             return
         if relayed:
             self._relayed_interrupts += 1
@@ -142,7 +142,7 @@ class Vigil:
             self._process.signal(number)
 
     def _ask_for_stacks(self, process: Process) -> None:
-        if STACK_SIGNAL is None or self._slot.phase not in _RUNNING:
+        if STACK_SIGNAL is None or self.slot.phase not in _RUNNING:
             return
         process.signal(STACK_SIGNAL)
         size = 0

@@ -21,6 +21,8 @@ class Workspace:
         self.stdout = self.folder / "stdout"
         self.stderr = self.folder / "stderr"
         self.start_up = (self.folder / "start-up-stdout", self.folder / "start-up-stderr")
+        self.uncaptured = self.folder / "uncaptured"
+        self.outputs = (*self.start_up, self.stdout, self.stderr, self.uncaptured)
         self.stacks = self.folder / "stacks"
         self.pipe = self.folder / "pipe"
 
@@ -59,7 +61,7 @@ class Workspace:
         return sorted(self.folder.glob("coverage-*"))
 
     def clear_output(self) -> None:
-        for path in (*self.start_up, self.stdout, self.stderr, self.stacks):
+        for path in (*self.outputs, self.stacks):
             with contextlib.suppress(FileNotFoundError):
                 os.truncate(path, 0)
 

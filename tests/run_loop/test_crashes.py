@@ -67,12 +67,13 @@ def test_a_child_that_holds_the_card_ends_with_its_process(suite):
         import subprocess, sys
 
         def hold():
-            child = subprocess.Popen([sys.executable, "holder.py"], stdout=subprocess.PIPE, start_new_session=True)
+            command = [sys.executable, "holder.py"]
+            child = subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True)
             child.stdout.readline()
             open("holders", "a").write(f"{child.pid} ")
 
         def test_crashes(): hold(); os.abort()
-        def test_after(): subprocess.run([sys.executable, "-c", "import simframe; simframe.run()"], check=True)
+        def test_after(): subprocess.check_call([sys.executable, "-c", "import simframe; simframe.run()"])
         def test_last(): hold()
     """)
     assert suite.pytest(env={"SIMGPU_EXCLUSIVE": 1}).counts == {"failed": 1, "passed": 2}

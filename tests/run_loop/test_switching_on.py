@@ -47,7 +47,8 @@ def test_flags(suite, arguments, on):
 def test_merely_installed_it_imports_next_to_nothing(suite):
     suite.write_tests("""
         def test_it():
-            loaded = {name for name in __import__("sys").modules if "gpuflaky" in name or name in ("pydantic", "filelock", "pynvml")}
+            watched = ("pytest_gpuflaky", "pydantic", "filelock", "pynvml")
+            loaded = {name for name in __import__("sys").modules if name.startswith(watched)}
             assert loaded == {"pytest_gpuflaky", "pytest_gpuflaky.plugin", "pytest_gpuflaky.options"}
     """)
     assert suite.plain_pytest("-p", "gpuflaky").counts == {"passed": 1}
@@ -80,9 +81,10 @@ def test_a_healthy_run_is_plain_pytest(suite, each_start, heavy_import):
         def test_surroundings():
             with pytest.raises(ChildProcessError):
                 os.wait()
-            seen = [dict(os.environ), sys.path, threading.active_count(), gc.isenabled(), gc.get_freeze_count()]
+            seen = [dict(os.environ), sys.path, threading.active_count(), gc.isenabled()]
             seen += [list(signal.pthread_sigmask(signal.SIG_BLOCK, [])), len(sys.meta_path)]
-            seen += [str(signal.getsignal(number)) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGCHLD)]
+            seen.append(gc.get_freeze_count())
+            seen += [str(signal.getsignal(number)) for number in signal.valid_signals()]
             seen.append([name for name in ("pydantic", "filelock", "pynvml") if name in sys.modules])
             json.dump(seen, open("seen.json", "w"))
 

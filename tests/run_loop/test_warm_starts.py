@@ -45,7 +45,7 @@ def test_the_blocking_rung_starts_cold_once_the_driver_is_loaded(suite, heavy_im
             "other threads are running",
         ),
         (
-            "import ctypes as c; l = c.CDLL(None); l.pthread_create(c.byref(c.c_ulong()), None, l.pause, None)",
+            "import ctypes as c; l = c.CDLL(None); l.pthread_create(c.pointer(c.c_ulong()), 0, l.pause, 0)",
             "native threads are running",
         ),
         ("import subprocess; child = subprocess.Popen(['true'])", "the process has children"),

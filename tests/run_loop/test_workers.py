@@ -68,7 +68,8 @@ def other_machine(suite, tmp_path):
     folder.mkdir()
     code = (
         "from execnet import gateway_base; from execnet.script import socketserver as server\n"
-        "socket = server.bind_and_listen('127.0.0.1:0', gateway_base.get_execmodel('thread'))\n"
+        "server.execmodel = gateway_base.get_execmodel('thread')\n"
+        "socket = server.bind_and_listen('127.0.0.1:0', server.execmodel)\n"
         "print(socket.getsockname()[1], flush=True); server.startserver(socket)"
     )
     environment = suite.environment({"CUDA_VISIBLE_DEVICES": "0"})
