@@ -1,0 +1,135 @@
+"""`pytest.main()` returns to its caller, with the same pid and threads, however many processes it took."""
+
+import sys
+
+import pytest
+
+HOST = """
+    import contextlib, io, os, signal, sys, threading
+    import pytest
+
+    def state():
+        return os.getpid(), threading.enumerate(), signal.getsignal(signal.SIGINT), os.getcwd()
+
+    done = threading.Event()
+    threading.Thread(target=done.wait).start()
+    before = state()
+    try:
+    {body}
+    finally:
+        after = state()
+        done.set()
+    assert after == before, (before, after)
+    print("the host goes on")
+"""
+
+
+@pytest.fixture
+def host(twins):
+    twins.write_tests("""
+        def test_fails(): assert 0
+        def test_faults(): hiccups.fault()
+        def test_aborts(): hiccups.abort()
+        def test_last(): pass
+    """)
+
+    def run(body, flaky=("test_aborts", "test_faults")):
+        """Runs the body as a script in both twins, and expects the same output."""
+        twins.write("host.py", HOST.format(body=body))
+        expected, result = (suite.run(sys.executable, "host.py") for suite in twins)
+        assert (result.status, result.stdout.count("the host goes on")) == (0, 1), result
+        assert twins.comparable(result.stdout) == twins.comparable(expected.stdout)
+        assert twins.flaky == list(flaky)
+        return result
+
+    return run
+
+
+def test_without_plugin_objects_and_called_twice(host):
+    result = host("""
+        print("before")
+        print(repr(pytest.main(["-k", "last"])))
+        print(repr(pytest.main([])))
+    """)
+    assert "ExitCode.OK" in result.stdout
+    assert "ExitCode.TESTS_FAILED" in result.stdout
+
+
+def test_with_redirected_output(host):
+    result = host("""
+        with contextlib.redirect_stdout(io.StringIO()) as text:
+            pytest.main(["-q"])
+        with contextlib.redirect_stderr(io.StringIO()) as complaint:
+            pytest.main(["-q", "missing.py", "--gpuflaky-json=other.json"][: 2 + ("FAULTY" in os.environ)])
+        print("got", text.getvalue(), "and", complaint.getvalue(), sep="\\n")
+    """)
+    assert result.stdout.startswith("got\nF...")
+    assert "and\nERROR: file or directory not found" in result.stdout
+
+
+def test_an_object_that_listens_hears_each_test_once(host):
+    result = host("""
+        class Results:
+            def __init__(self):
+                self.heard = []
+            def pytest_runtest_logreport(self, report):
+                self.heard.append((report.nodeid, report.when, report.outcome))
+            def pytest_terminal_summary(self, terminalreporter, exitstatus):
+                self.heard.append((int(exitstatus), len(terminalreporter.stats["passed"])))
+        results = Results()
+        print(repr(pytest.main(["-q"], plugins=[results])), *results.heard, sep="\\n")
+    """)
+    assert "(1, 3)" in result.stdout
+
+
+def test_what_the_host_has_set_up_reaches_the_tests(host, twins):
+    twins.write("extra/shared.py", "def pytest_addoption(parser): parser.addoption('--size')")
+    twins.write("conftest.py", "def pytest_addoption(parser): parser.addoption('--card')")
+    twins.write_tests(
+        """
+        def test_sees(pytestconfig):
+            assert (os.environ["BACKEND"], pytestconfig.option.size, pytestconfig.option.card) == ("gpu", "3", "A30")
+        """,
+        "test_later.py",
+    )
+    result = host("""
+        sys.path.append("extra")
+        os.environ["BACKEND"] = "gpu"
+        import shared
+        pytest.main(["--size", "3", "--card", "A30"], plugins=[shared])
+    """)
+    assert result.counts == {"passed": 4, "failed": 1}
+
+
+def test_an_object_that_acts_on_tests_keeps_them_in_the_host(suite):
+    suite.write_tests("""
+        def test_gets_it(model): assert model == os.getpid()
+        def test_faults(): gpu.run("fault_700")
+        def test_never(): gpu.attempt("never")
+    """)
+    body = """
+        class Models:
+            @pytest.fixture
+            def model(self):
+                return before[0]
+        print(repr(pytest.main(["-p", "pytest_gpuflaky"], plugins=[Models()])))
+    """
+    suite.write("host.py", HOST.format(body=body))
+    result = suite.run(sys.executable, "host.py")
+    assert (result.status, result.counts, suite.calls("never")) == (0, {"passed": 1, "failed": 1}, 0), result
+    assert "ExitCode.TESTS_FAILED" in result.stdout
+    assert "pytest.main() was given a Models object" in result.stdout
+
+
+def test_a_test_file_that_runs_itself_from_a_thread_with_a_conftest_switch(suite):
+    suite.write("conftest.py", "pytest_plugins = ['pytest_gpuflaky']")
+    suite.write_tests("""
+        def test_faults(): gpu.run("fault_709" if gpu.attempt("fault") == 1 else "ok")
+        def test_last(): gpu.run()
+        if __name__ == "__main__":
+            from concurrent.futures import ThreadPoolExecutor
+            raise SystemExit(ThreadPoolExecutor().submit(pytest.main, [__file__]).result())
+    """)
+    result = suite.run(sys.executable, "test_it.py")
+    assert (result.status, result.counts, suite.calls("fault")) == (0, {"passed": 2}, 3), result
+    assert not list(suite.temporary.glob("gpuflaky*"))

@@ -1,0 +1,184 @@
+"""Check that other projects' suites give the same outcomes with the plugin and injected faults as without.
+
+    python tests/outside_suites.py [--seed N] [--faults N] [--keep FOLDER] [SUITE ...] [-- PYTEST ARGUMENTS]
+
+It downloads each suite with pip, so it is not part of the test suite. It exits 1 if anything differs.
+"""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+from harness import Result, Suite, build_simulated_driver
+
+
+class Project(NamedTuple):
+    version: str
+    arguments: str
+
+
+PROJECTS = {
+    "networkx": Project("3.4.2", "networkx/classes networkx/generators networkx/readwrite networkx/utils"),
+    "click": Project("8.1.8", "tests"),
+    "more-itertools": Project("10.5.0", "tests --doctest-modules more_itertools"),
+    "toolz": Project("1.0.0", "toolz --doctest-modules"),
+}
+KINDS = ("setup", "call", "unsynchronised", "abort", "teardown")
+INJECTOR = """
+    import json, os
+    import pytest
+    import simframe as gpu
+
+    # Taken now: the suites patch `open`, the environment and the working folder.
+    LOG = os.open(os.environ["CALL_LOG"], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    PLANNED = json.loads(os.environ["PLANNED_FAULTS"])
+    write = os.write
+
+    def is_due(item, kind):
+        return PLANNED.get(item.nodeid) == kind and gpu.attempt(list(PLANNED).index(item.nodeid)) == 1
+
+    def pytest_runtest_setup(item):
+        gpu.run("fault_709" if is_due(item, "setup") else "ok")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(item):
+        write(LOG, json.dumps(item.nodeid).encode() + b"\\n")
+        gpu.run("fault_700" if is_due(item, "call") else "ok")
+        if is_due(item, "abort"):
+            write(2, b"terminate called after throwing an instance of 'c10::Error'\\n")
+            write(2, b"  what():  CUDA error: unspecified launch failure\\n")
+            os.abort()
+        result = yield
+        gpu.launch("fault_716" if is_due(item, "unsynchronised") else "ok")
+        return result
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(item):
+        result = yield
+        if is_due(item, "teardown"):
+            gpu.run("fault_719")
+        return result
+
+    def pytest_terminal_summary(terminalreporter):
+        with open(os.environ["CALL_LOG"] + ".passed", "w") as file:
+            json.dump([report.nodeid for report in terminalreporter.stats.get("passed", ())], file)
+"""
+
+
+class Run(NamedTuple):
+    result: Result
+    outcomes: Counter
+    """How often JUnit lists each (class name, test name, outcome)."""
+    calls: Counter
+    passed: list
+    seconds: float
+
+
+def fetch(name, suite):
+    """Unpack the source distribution, which has the tests, and install it for this run alone."""
+    pip, downloads = [sys.executable, "-m", "pip", "--quiet"], suite.root / "downloads"
+    pinned = f"{name}=={PROJECTS[name].version}"
+    subprocess.run([*pip, "download", "--no-deps", "--no-binary", name, "-d", downloads, pinned], check=True)
+    [archive] = downloads.iterdir()
+    with tarfile.open(archive) as file:
+        file.extractall(suite.root / "source", filter="data")
+    [source] = (suite.root / "source").iterdir()
+    subprocess.run([*pip, "install", "--no-deps", "--target", suite.root / "site", source], check=True)
+    (suite.root / "pytest.ini").unlink()
+    suite.write("site/injector.py", INJECTOR)
+    suite.env["PYTHONPATH"] += f":{suite.root / 'site'}"
+    return source
+
+
+def run(suite, source, label, arguments, faults):
+    log, began = suite.root / f"{label}.calls", time.monotonic()
+    done = subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-p",
+            "injector",
+            f"--junitxml={suite.root / label}.xml",
+            *arguments,
+        ],
+        cwd=source,
+        env=suite.environment({"CALL_LOG": log, "PLANNED_FAULTS": json.dumps(faults)}),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+    result = Result(done.returncode, done.stdout, done.stderr)
+    suite.write(f"{label}.log", result.output)
+    if not log.exists() or not (suite.root / f"{label}.xml").exists():
+        sys.exit(f"The {label} run gave no results: {result}")
+    return Run(
+        result,
+        Counter(suite.junit_outcomes(f"{label}.xml")),
+        Counter(map(json.loads, log.read_text().splitlines())),
+        sorted(set(json.loads(log.with_suffix(".calls.passed").read_text()))),
+        time.monotonic() - began,
+    )
+
+
+def differences(plain, faulty, faults, record):
+    if (plain.result.status, plain.result.counts) != (faulty.result.status, faulty.result.counts):
+        yield f"ended with {faulty.result.status}, {faulty.result.counts}, not {plain.result.status}"
+    yield from (f"only in the plain run: {case}" for case in plain.outcomes - faulty.outcomes)
+    yield from (f"only in the run with faults: {case}" for case in faulty.outcomes - plain.outcomes)
+    for nodeid in sorted((plain.calls | faulty.calls).keys() - faults.keys()):
+        if faulty.calls[nodeid] != plain.calls[nodeid]:
+            yield f"ran {faulty.calls[nodeid]} times, not {plain.calls[nodeid]}: {nodeid}"
+    verdicts = {test["nodeid"]: test["verdict"] for test in record["tests"]}
+    for nodeid in sorted(verdicts.keys() | faults.keys()):
+        if verdicts.get(nodeid) != "flaky" or nodeid not in faults:
+            yield f"verdict {verdicts.get(nodeid)} after the fault {faults.get(nodeid)}: {nodeid}"
+
+
+def check(name, suite, options):
+    source, arguments = fetch(name, suite), [*PROJECTS[name].arguments.split(), *options.arguments]
+    plain = run(suite, source, "plain", arguments, {})
+    chosen = random.Random(options.seed).sample(plain.passed, options.faults)
+    faults = {nodeid: KINDS[index % len(KINDS)] for index, nodeid in enumerate(chosen)}
+    plugin = ["-p", "pytest_gpuflaky", f"--gpuflaky-json={suite.root / 'record.json'}"]
+    faulty = run(suite, source, "faulty", [*plugin, *arguments], faults)
+    found = list(differences(plain, faulty, faults, suite.record))
+    print(
+        f"{name} {PROJECTS[name].version}: {plain.outcomes.total()} tests, {plain.result.counts}, "
+        f"{len(faults)} faults, {len(found)} differences, "
+        f"{plain.seconds:.0f} s plain, {faulty.seconds:.0f} s with faults",
+        *found,
+        sep="\n  ",
+        flush=True,
+    )
+    return not found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: {', '.join(PROJECTS)}")
+    parser.add_argument("--seed", type=int, default=1, help="chooses the tests that fault")
+    parser.add_argument("--faults", type=int, default=10, help="in each suite")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="a new folder, for the suites and logs")
+    words = [*sys.argv[1:], "--"]
+    options = parser.parse_args(words[: words.index("--")])
+    options.arguments = words[words.index("--") + 1 : -1]
+    if unknown := set(options.suites) - set(PROJECTS):
+        parser.error(f"no such suite: {', '.join(unknown)}")
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = (options.keep or Path(temporary)).resolve()
+        libraries = build_simulated_driver(folder / "simgpu")
+        same = [check(name, Suite(folder / name, libraries), options) for name in options.suites or PROJECTS]
+    return 0 if all(same) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
