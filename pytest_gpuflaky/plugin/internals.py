@@ -234,6 +234,20 @@ def ordered_results(config: pytest.Config) -> list[list[Any]]:
     ]
 
 
+def suite_properties(config: pytest.Config) -> list[tuple[str, str]]:
+    """JUnit's own list of what `record_testsuite_property` was given."""
+    from _pytest.junitxml import xml_key
+
+    writer = config.stash.get(xml_key, None)
+    return writer.global_properties if writer else []
+
+
+def drop_empty_categories(config: pytest.Config) -> None:
+    stats = getattr(config.pluginmanager.get_plugin("terminalreporter"), "stats", {})
+    if stats.get("failed") == []:
+        del stats["failed"]
+
+
 def backdate(config: pytest.Config, started: float) -> None:
     """Make the summary's and JUnit's time cover the whole run."""
     from _pytest.junitxml import xml_key
@@ -290,7 +304,7 @@ class Console:
             if not already:
                 self.unmute()
 
-    def take_over(self, last: pytest.Item | None, column: int, reported: int) -> None:
+    def take_over(self, last: pytest.Item | None, column: int, reported: int, failed: bool) -> None:
         """Carry on the progress line where the last process left it."""
         if self._reporter is None:
             return
@@ -298,6 +312,9 @@ class Console:
         if last is not None:
             self._reporter.pytest_runtest_logstart(nodeid=last.nodeid, location=last.location)
         self._reporter._progress_nodeids_reported.update(range(reported))
+        if failed:  # The progress stays red.
+            self._reporter.stats.setdefault("failed", [])
+            self._reporter._set_main_color()
         self.unmute()
         self._reporter._tw._current_line = " " * column
 

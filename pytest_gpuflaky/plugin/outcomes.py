@@ -124,6 +124,8 @@ def _reproduce(item: pytest.Item, attempts: Sequence[Attempt], judgement: Judgem
     relevant = blocked if blocking else [attempt for attempt in attempts if attempt.error]
     if NOTE in item.stash or any(attempt.found_in == "probe" for attempt in relevant):
         words += ["-p", "pytest_gpuflaky", "--gpuflaky-retries=0"]
+    if isinstance(seed := item.config.getoption("randomly_seed", None), int):
+        words.append(f"--randomly-seed={seed}")  # It seeds the test's data.
     if NOTE in item.stash:
         words.append("--gpuflaky-quarantined=ignore")
     return "CUDA_LAUNCH_BLOCKING=1 " * blocking + shlex.join([*words, *_project_arguments(item.config)])

@@ -95,7 +95,11 @@ class Protocols:
         attempts = [finding.attempt for finding in findings]
         if rules.listed or _is_news(findings[0], rules.isolated):
             outcomes.attach_record(reports[-1], item, attempts, judgement)
-        self._log(item, reports, Counter(findings[0].shown if from_elsewhere else ()))
+        self._log(
+            item,
+            unpack(findings[0].reruns)[0] + reports,
+            Counter(findings[0].shown if from_elsewhere else ()),
+        )
         for warning in recorded:
             arguments = {"when": "runtest", "nodeid": item.nodeid, "location": None}
             item.ihook.pytest_warning_recorded.call_historic(

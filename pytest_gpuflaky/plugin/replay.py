@@ -20,20 +20,26 @@ def count_failures(session: pytest.Session, journal: Path, offsets: Sequence[int
                     internals.count_early(session, report)
 
 
-def replay(session: pytest.Session, journal: Path, size: int, ordered: Callable[[], list[list[Any]]]) -> None:
-    """`ordered` gives lists that grow with each report. The replayed tests are moved to their front."""
-    lengths = {id(results): len(results) for results in ordered()}
-    counted = internals.early_counters(session)
-    _replay(
-        session,
-        journal,
-        size,
-        session.config.pluginmanager.subset_hook_caller("pytest_runtest_logreport", counted),
-    )
-    for results in ordered():
-        live = lengths.get(id(results), 0)
-        early = sum(isinstance(each, pytest.CollectReport) for each in results[:live])
-        results[early:] = results[live:] + results[early:live]
+class Replay:
+    """`ordered` gives lists that grow with each report. Make this before the process runs its own tests."""
+
+    def __init__(self, journal: Path, size: int, ordered: Callable[[], list[list[Any]]]) -> None:
+        self._journal, self._size, self._ordered = journal, size, ordered
+        self._from_collection = self._lengths()
+
+    def run(self, session: pytest.Session) -> None:
+        lengths, manager = self._lengths(), session.config.pluginmanager
+        log_failure = manager.subset_hook_caller(
+            "pytest_runtest_logreport", internals.early_counters(session)
+        )
+        _replay(session, self._journal, self._size, log_failure)
+        internals.drop_empty_categories(session.config)
+        for results in self._ordered():  # The replayed tests ran before this process's own.
+            early, live = self._from_collection.get(id(results), 0), lengths.get(id(results), 0)
+            results[early:] = results[live:] + results[early:live]
+
+    def _lengths(self) -> dict[int, int]:
+        return {id(results): len(results) for results in self._ordered()}
 
 
 def replay_all(session: pytest.Session, journal: Path) -> None:

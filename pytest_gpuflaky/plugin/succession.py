@@ -36,6 +36,7 @@ class Succession:
         self._selection: list[pytest.Item] | None = None
         self._narrowing: Narrowing | None = None
         self._resumed = False
+        self._replay: replay.Replay | None = None
         vars(self._config.option).update(process.carried.get("options", {}))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -163,10 +164,12 @@ class Succession:
                 if report.nodeid not in self._unhealthy_collection:
                     self._config.hook.pytest_collectreport(report=report)
             replay.count_failures(session, process.workspace.journal, task.failure_offsets)
+            ordered = self._running.ordered_results
+            self._replay = replay.Replay(process.workspace.journal, task.journal_bytes, ordered)
         last = session.items[task.last_index] if task.last_index >= 0 else None
         reported = len({entry.nodeid for entry, finished in zip(frozen, done, strict=True) if finished})
         process.streams.unhush()
-        process.console.take_over(last, task.column, reported)
+        process.console.take_over(last, task.column, reported, failed=bool(task.failure_offsets))
         process.notices += [Notice(text, "error") for text in process.carried.get("errors", ())]
         merge_coverage(process.workspace.all_coverage())
         return [index for index, finished in enumerate(done) if not finished]
@@ -213,11 +216,12 @@ class Succession:
         self._running.stop_watching()
         process.stop_teeing()
         process.console.unmute()
-        if isinstance(task, Resume) and not process.job.plan.xdist:
+        if self._replay is not None:
             with process.console.muted():
-                replay.replay(
-                    session, process.workspace.journal, task.journal_bytes, self._running.ordered_results
-                )
+                self._replay.run(session)
+            properties = internals.suite_properties(self._config)
+            earlier = process.carried.get("properties", [])
+            properties[:] = [*earlier, *(each for each in properties if each not in earlier)]
             internals.backdate(self._config, process.started_at)
         yield
         if (

@@ -53,7 +53,8 @@ class Supervised(Warden):
         self._positions: dict[int, deque[int]] = {}
         self._usual = Policy(self.settings.retries, self.settings.retry_on, self.settings.fail_on)
         self._coverage = CoverageKeeper()
-        self._stacks: int | None = None
+        self._properties: list[tuple[str, str]] = []
+        self._properties_noted = 0
         self._has_run = self._asked_to_block = self._uncaptured = False
         self.workspace = Workspace(job.workspace)
         self.streams = Streams(config, self.workspace)
@@ -121,17 +122,17 @@ class Supervised(Warden):
         self._positions = defaultdict(deque)
         for item, position in zip(items, positions, strict=True):
             self._positions[id(item)].append(position)
-        self._coverage = CoverageKeeper()
+        self._coverage, self._properties = CoverageKeeper(), internals.suite_properties(self.config)
         self.slot.blocking = self.blocking.in_force()
         self.slot.column = self.slot.column if self.job.number else self.console.column
         if self.collects_garbage and self.job.number:
             gc.freeze()
             gc.enable()
         with contextlib.suppress(OSError):
-            self._stacks = os.open(self.workspace.stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-            faulthandler.enable(self._stacks)
+            stacks = os.open(self.workspace.stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            faulthandler.enable(stacks)
             if STACK_SIGNAL is not None:
-                faulthandler.register(STACK_SIGNAL, self._stacks)
+                faulthandler.register(STACK_SIGNAL, stacks)
         if path := self.ask("tee"):
             self.streams.start_teeing(path)
             self._uncaptured = not self.streams.captured
@@ -199,6 +200,12 @@ class Supervised(Warden):
         if "basetemp" not in self.carried and (folder := internals.used_basetemp(self.config)):
             self.carry(basetemp=str(folder))
 
+    def _note_properties(self) -> None:
+        if len(self._properties) != self._properties_noted:
+            self._properties_noted, earlier = len(self._properties), self.carried.get("properties", [])
+            # Session fixtures run in every process, and record the same again.
+            self.carry(properties=[*earlier, *(each for each in self._properties if each not in earlier)])
+
     def note(self, finding: Finding, whole: bool) -> None:
         self._write(Kind.FINDING if whole else Kind.SO_FAR, _dumps(finding))
 
@@ -211,6 +218,7 @@ class Supervised(Warden):
         self._write(Kind.CARRY, _dumps(values))
 
     def commit(self, reports: list[pytest.TestReport], recorded: list[PackedWarning]) -> None:
+        self._note_properties()
         if self._coverage.active and self._coverage.is_due():
             self._save_coverage()
         if not self.job.plan.xdist:  # There, the controller keeps the reports.
@@ -228,6 +236,7 @@ class Supervised(Warden):
     def leave(self) -> NoReturn:
         self.slot.phase = Phase.LEAVING
         self._note_basetemp()
+        self._note_properties()
         if self._coverage.active:
             self._save_coverage()
         self.streams.flush()

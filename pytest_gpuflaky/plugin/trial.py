@@ -89,8 +89,9 @@ class Trial:
             self._fail(report, exception.attempt.message, exception.attempt.blamed, exception.attempt.error)
             return
         leaves = list(_leaves(exception))
-        error = errors.classify(exception, patterns) if exception is not None else None
-        plain = [leaf for leaf in leaves if len(leaves) > 1 and errors.classify(leaf, patterns) is None]
+        found = [errors.classify(leaf, patterns) for leaf in leaves]
+        error = errors.root_cause(found)
+        plain = [leaf for leaf, each in zip(leaves, found, strict=True) if len(leaves) > 1 and each is None]
         found_in: Evidence = "exception"
         if error is None:
             error, found_in = errors.classify_output(_output_of(report), patterns), "output"
@@ -104,7 +105,7 @@ class Trial:
         self.ordinary |= ordinary
         self.matches_raises |= any(isinstance(leaf, self.rules.raises) for leaf in leaves)
         blamed = _blamed_line(exception, self.item)
-        text = _traceback(exception) if exception else report.longreprtext
+        text = _traceback(leaves[0] if len(leaves) == 1 else exception) if exception else report.longreprtext
         self._fail(report, _summary(exception, report), blamed, None if plain else error, text)
 
     def take_ruin(self, ruin: Ruin, report: pytest.TestReport, may_pass: bool) -> None:
@@ -181,6 +182,11 @@ def _leaves(exception: BaseException | None) -> Iterator[BaseException]:
     if isinstance(exception, group) or type(exception).__module__.startswith("exceptiongroup"):
         for member in getattr(exception, "exceptions", ()):
             yield from _leaves(member)
+    elif type(exception).__name__ == "MultipleDoctestFailures":
+        for member in getattr(exception, "failures", ()):
+            yield from _leaves(member)
+    elif type(exception).__module__ == "doctest" and hasattr(exception, "exc_info"):
+        yield from _leaves(exception.exc_info[1])  # type: ignore[union-attr]
     elif exception is not None:
         yield exception
 

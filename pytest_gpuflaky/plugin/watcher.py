@@ -203,7 +203,8 @@ class Watcher:
         if len(cards) == 1:
             attempt = replace(attempt, gpu=cards[0])
         shown = self._shown_so_far() if self._shown is None else self._shown
-        return Finding(attempt, pack(trial.reports, self.recorded), shown, trial.fixture, cards)
+        reruns = pack([report for report in self._logged if str(report.outcome) == "rerun"], [])
+        return Finding(attempt, pack(trial.reports, self.recorded), shown, trial.fixture, cards, reruns)
 
     def _shown_so_far(self) -> tuple[tuple[str, str], ...]:
         return tuple(

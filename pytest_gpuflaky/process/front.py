@@ -66,13 +66,14 @@ def _become_supervisor(plan: Plan, workspace: Workspace, front: Link, kind: Temp
 
 
 def spawn_supervisor(
-    plan: Plan, workspace: Workspace, stdout: int | None = None
+    plan: Plan, workspace: Workspace, stdout: int | None = None, stderr: int | None = None
 ) -> tuple[Link, "subprocess.Popen[bytes]"]:
     listener = Listener(portable=plan.settings.start == "spawn")
     process = subprocess.Popen(
         entry_command("pytest_gpuflaky.process.supervisor"),
         env={**plan.environ, JOB_VARIABLE: listener.address},
         stdout=stdout,
+        stderr=stderr,
         close_fds=False,
     )
     with contextlib.closing(listener):

@@ -80,7 +80,7 @@ class Ledger:
         """What the latest process said about a test that it did not finish."""
         self.so_far: Finding | None = None
 
-    def catch_up(self) -> None:
+    def catch_up(self, last_test: int) -> None:
         """Read what the process that has just ended wrote."""
         self.commits, self.case, self.so_far = 0, None, None
         with self._path.open("r+b") as file:
@@ -91,6 +91,8 @@ class Ledger:
                 else:
                     self._note(entry, pickle.loads(payload_at(file, entry.offset)))
             file.truncate(self.size)
+        if self.case is not None and self.case.index != last_test:  # Under xdist, no entry closes a test.
+            self.case = self.so_far = None
 
     def _commit(self, entry: Entry) -> None:
         self.commits, self.case, self.so_far = self.commits + 1, None, None

@@ -57,6 +57,8 @@ class Finding:
     fixture: str | None = None
     """The fixture wider than a test whose setup failed, if one did."""
     cards: tuple[str, ...] = ()
+    reruns: bytes = b""
+    """The reports of earlier failures that a rerun plugin had already retried."""
 
 
 @dataclass

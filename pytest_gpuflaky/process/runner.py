@@ -61,7 +61,7 @@ class Runner:
         """After a process that did not finish the run."""
         assert self._job is not None
         self.launcher.end_leftovers()
-        self.ledger.catch_up()
+        self.ledger.catch_up(self.slot.index)
         if coverage := self.ledger.carried.pop("coverage", None):
             # The next process would erase it, taking it for an earlier run's.
             with contextlib.suppress(OSError):

@@ -138,8 +138,7 @@ class Supervisor:
             runner.services.notices.append(Notice(f"{self._names[index]} was killed before it ended."))
             return
         finding = last_finding(runner, end)
-        noted = runner.ledger.case
-        case = noted if noted and noted.index == index else Case(index)
+        case = runner.ledger.case or Case(index)
         earlier = self._case.findings if self._case and self._case.index == index else []
         case.findings = [*earlier, *case.findings, finding]
         self._case, settings = case, self._settings
