@@ -2,6 +2,7 @@
 
 import re
 
+from pytest_gpuflaky.errors import xids
 from pytest_gpuflaky.errors.cuda import BY_CODE, BY_NAME, kind_of_printed_number
 from pytest_gpuflaky.errors.kinds import NAMED, Kind
 from pytest_gpuflaky.errors.model import Category
@@ -27,34 +28,6 @@ _RUNTIME_WORDS: tuple[tuple[Category, tuple[str, ...]], ...] = (
 
 _NCCL_TROUBLE = ("fail", "error", "closed", "refused", "timed out", "duplicate gpu", "truncated", "no socket")
 _NCCL_OPTIONAL = ("libibverbs", "plugin", "libnvidia-ml")
-
-_HARDWARE_XIDS = {
-    48: "a double-bit ECC error",
-    62: "the GPU's micro-controller halted",
-    63: "a memory row was marked for remapping",
-    64: "a memory row could not be remapped",
-    74: "an NVLink error",
-    79: "the GPU has fallen off the bus",
-    92: "a high rate of single-bit ECC errors",
-    94: "a contained memory error",
-    95: "an uncontained memory error",
-    119: "the GPU's firmware did not answer",
-    120: "the GPU's firmware failed",
-    140: "an ECC error that was not recovered",
-    143: "the GPU could not be initialised",
-    154: "the GPU needs a recovery action",
-} | dict.fromkeys(range(144, 151), "an NVLink error")
-_APPLICATION_XIDS = {
-    8: "the GPU stopped processing",
-    13: "a graphics engine exception, usually the application's",
-    31: "a GPU page fault, usually the application's",
-    32: "a corrupt command stream",
-    43: "a channel was stopped after an application's fault",
-    45: "a channel was cleaned up after an earlier error",
-    68: "a video decoder exception",
-    69: "a graphics engine class error",
-    109: "a context switch timed out",
-}
 
 # CANN's rt_error_codes.h and acl_base.h. The first digit tells whose fault it is: 1 the caller's, 2 the
 # environment's, 5 the device's or the runtime's.
@@ -144,10 +117,9 @@ def level_zero_number(digits: str) -> Kind | None:
 
 def xid(number: str) -> Kind | None:
     value = int(number)
-    if value in _HARDWARE_XIDS:
-        return Kind(f"XID_{value}", "hardware", _HARDWARE_XIDS[value], sticky=value not in (63, 92))
-    description = _APPLICATION_XIDS.get(value, "an error that the NVIDIA kernel driver reported")
-    return Kind(f"XID_{value}", "fault", description, sticky=value in _APPLICATION_XIDS) if value else None
+    category: Category = "hardware" if xids.concerns_card(value) else "fault"
+    kind = Kind(f"XID_{value}", category, xids.meaning_of(value), sticky=xids.ruins_context(value))
+    return kind if value else None
 
 
 def ascend_call(rest: str) -> Kind | None:

@@ -8,8 +8,8 @@ from ctypes import c_void_p, cast
 from math import inf
 from typing import Any, NamedTuple
 
+from pytest_gpuflaky.errors import xids
 from pytest_gpuflaky.errors.model import GpuError
-from pytest_gpuflaky.gpu import xids
 from pytest_gpuflaky.gpu.cards import Device, list_devices, visible_devices
 from pytest_gpuflaky.gpu.nvml import Nvml, NvmlStuck, NvmlUnavailable, import_pynvml, within_deadline
 from pytest_gpuflaky.gpu.readings import Damage, gibibytes, read_damage, read_holders
