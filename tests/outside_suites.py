@@ -27,7 +27,7 @@ class Project(NamedTuple):
 
 PROJECTS = {
     "networkx": Project("3.4.2", "networkx/classes networkx/generators networkx/readwrite networkx/utils"),
-    "click": Project("8.1.8", "tests"),
+    "click": Project("8.1.8", "tests -Wignore::pytest.PytestDeprecationWarning"),
     "more-itertools": Project("10.5.0", "tests --doctest-modules more_itertools"),
     "toolz": Project("1.0.0", "toolz --doctest-modules"),
 }
@@ -82,16 +82,22 @@ class Run(NamedTuple):
     seconds: float
 
 
+def pip(*arguments):
+    done = subprocess.run([sys.executable, "-m", "pip", *arguments], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stdout + done.stderr)
+
+
 def fetch(name, suite):
     """Unpack the source distribution, which has the tests, and install it for this run alone."""
-    pip, downloads = [sys.executable, "-m", "pip", "--quiet"], suite.root / "downloads"
+    downloads = suite.root / "downloads"
     pinned = f"{name}=={PROJECTS[name].version}"
-    subprocess.run([*pip, "download", "--no-deps", "--no-binary", name, "-d", downloads, pinned], check=True)
+    pip("download", "--no-deps", "--no-binary", name, "-d", downloads, pinned)
     [archive] = downloads.iterdir()
     with tarfile.open(archive) as file:
         file.extractall(suite.root / "source", filter="data")
     [source] = (suite.root / "source").iterdir()
-    subprocess.run([*pip, "install", "--no-deps", "--target", suite.root / "site", source], check=True)
+    pip("install", "--no-deps", "--target", suite.root / "site", source)
     (suite.root / "pytest.ini").unlink()
     suite.write("site/injector.py", INJECTOR)
     suite.env["PYTHONPATH"] += f":{suite.root / 'site'}"
@@ -146,6 +152,8 @@ def differences(plain, faulty, faults, record):
 def check(name, suite, options):
     source, arguments = fetch(name, suite), [*PROJECTS[name].arguments.split(), *options.arguments]
     plain = run(suite, source, "plain", arguments, {})
+    if len(plain.passed) < options.faults:
+        sys.exit(f"Too few tests of {name} pass without the plugin: {plain.result}")
     chosen = random.Random(options.seed).sample(plain.passed, options.faults)
     faults = {nodeid: KINDS[index % len(KINDS)] for index, nodeid in enumerate(chosen)}
     plugin = ["-p", "pytest_gpuflaky", f"--gpuflaky-json={suite.root / 'record.json'}"]

@@ -1,10 +1,15 @@
 """Keep the coverage that a process measured, though it never reaches the end of the session."""
 
 import contextlib
+import copy
+import pickle
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import pytest
 
 # Saving after every test is free for this long. After that it may take a twentieth of the time.
 _FREE_SECONDS = 0.5
@@ -28,15 +33,12 @@ class CoverageKeeper:
     def save(self) -> str | None:
         """Returns the data file."""
         began, path = time.perf_counter(), None
-        # Coverage's own failures, and its warnings under `-W error`, are for the last process to report.
+        # Coverage's own failures are for the last process to report.
         with contextlib.suppress(Exception):
             current = _current()
-            for warning in {"no-data-collected", "module-not-imported", "module-not-measured"}:
-                current.config.disable_warnings.append(warning)
-            try:
-                path = str(current.get_data().data_filename())
-            finally:
-                del current.config.disable_warnings[-3:]
+            # Its `save` would also warn, and search the whole source tree for files that have not run.
+            current._collector.flush_data()
+            path = str(current._data.data_filename())
         self._spent_seconds += time.perf_counter() - began
         return path
 
@@ -50,3 +52,35 @@ def merge_coverage(paths: list[Path]) -> None:
             CoverageKeeper().save()
             current._data.update(earlier)
             path.unlink()
+
+
+def stop_pytest_cov(config: pytest.Config) -> None:
+    """In a process that runs no test: pytest-cov starts before a conftest can switch this plugin on."""
+    if controller := getattr(config.pluginmanager.get_plugin("_cov"), "cov_controller", None):
+        controller.cov.stop()
+
+
+def measurement_into(path: Path) -> bytes | None:
+    """What another process needs to measure as this one does. None if this one is not measured."""
+    if (current := _current()) is None:
+        return None
+    settings = copy.copy(current.config)
+    settings.data_file, settings.parallel = str(path), False
+    return pickle.dumps(settings)
+
+
+@contextlib.contextmanager
+def measuring(measurement: bytes | None) -> Iterator[None]:
+    """Coverage's own support for subprocesses may have started already, and then nothing is needed."""
+    if measurement is None or _current() is not None:
+        yield
+        return
+    settings = pickle.loads(measurement)
+    coverage = sys.modules["coverage"].Coverage(config_file=False)
+    coverage.config = settings
+    coverage.start()
+    try:
+        yield
+    finally:
+        CoverageKeeper().save()
+        coverage.stop()

@@ -1,26 +1,33 @@
 """`pytest.main()`: the caller keeps its pid and threads, and the tests run in new processes."""
 
+import codecs
 import contextlib
+import locale
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
+import threading
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TextIO
+from typing import BinaryIO, NoReturn, TextIO
 
 import pytest
 
-from pytest_gpuflaky.plugin import internals, replay
+from pytest_gpuflaky.plugin import coverage_data, internals, replay
+from pytest_gpuflaky.plugin.packing import unpack
 from pytest_gpuflaky.plugin.worker import fetch_job
 from pytest_gpuflaky.process.front import attend, entry_command, spawn_supervisor
+from pytest_gpuflaky.process.journal import Ledger
 from pytest_gpuflaky.process.link import in_background
 from pytest_gpuflaky.process.messages import Plan
 from pytest_gpuflaky.process.workspace import Workspace
 
+_COPY_SECONDS = 0.05
+# All that a session needs when it only replays: the listeners may read the terminal reporter's `stats`.
+_ESSENTIAL_PLUGINS = ("fixtures", "main", "mark", "pytestconfig", "runner", "terminal")
 _LISTENING_HOOKS = (
-    "pytest_configure",
     "pytest_runtest_logfinish",
     "pytest_runtest_logreport",
     "pytest_runtest_logstart",
@@ -57,8 +64,9 @@ def host_arguments(config: pytest.Config) -> object:
 
 
 def main() -> None:
-    arguments, plugins, sys.path[:], sys.argv[:] = fetch_job().plan.arguments
-    sys.exit(pytest.main(arguments, plugins))
+    (arguments, plugins, sys.path[:], sys.argv[:]), measurement = fetch_job().plan.arguments
+    with coverage_data.measuring(measurement):
+        sys.exit(pytest.main(arguments, plugins))
 
 
 class Host:
@@ -66,37 +74,113 @@ class Host:
 
     def __init__(self, config: pytest.Config, plan: Plan, workspace: Workspace) -> None:
         self._config, self._plan, self._workspace = config, plan, workspace
+        self._console = internals.Console(config)
         given = config.invocation_params.plugins or ()
         self._listeners = [
             p for p in given if not isinstance(p, str) and not internals.is_importable_plugin(p)
         ]
 
-    def run(self) -> int:
-        if not self._listeners:
-            return self._run_tests(self._plan)
-        with tempfile.TemporaryDirectory(prefix="gpuflaky-") as folder:
-            journal = Path(folder, "journal")
-            journal.touch()
-            status = self._run_tests(replace(self._plan, journal_copy=str(journal)))
-            return internals.run_listening_session(
-                self._config, self._listeners, status, lambda session: replay.replay_all(session, journal)
-            )
-
-    def _run_tests(self, plan: Plan) -> int:
+    def run(self) -> int | None:
+        """Returns None if pytest is to go on, into a session that only the listeners hear."""
+        coverage_data.stop_pytest_cov(self._config)
         internals.stop_capturing(self._config)
-        sys.stdout.flush()
-        sys.stderr.flush()
-        redirected = sys.stdout is not sys.__stdout__
-        link, process = spawn_supervisor(plan, self._workspace, subprocess.PIPE if redirected else None)
-        if process.stdout is None:
-            return attend(link, process.wait, self._workspace)
-        with open(os.dup(process.stdout.fileno()), errors="replace") as output, process.stdout:
-            copier = in_background(_copy_lines, output)
-            status = attend(link, process.wait, self._workspace)
-            copier.join()
+        if not self._listeners:
+            return self._run_tests(None)
+        manager = self._config.pluginmanager
+        kept = [manager, *self._listeners, *map(manager.get_plugin, _ESSENTIAL_PLUGINS)]
+        for plugin in manager.get_plugins():
+            if plugin is not None and not any(plugin is each for each in kept):
+                manager.unregister(plugin)
+        self._config.option.durations = None
+        self._config.add_cleanup(self._workspace.remove)  # A listener may end the session before the tests.
+        manager.register(self)
+        return None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_sessionstart(self) -> Generator[None]:
+        self._console.mute()  # The test processes have the terminal.
+        before = dict(os.environ)
+        yield
+        changed = {name: value for name, value in os.environ.items() if before.get(name) != value}
+        removed = before.keys() - os.environ.keys()
+        kept = {name: value for name, value in self._plan.environ.items() if name not in removed}
+        self._plan = replace(self._plan, environ=kept | changed)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> NoReturn:
+        status = self._run_tests(session)
+        pytest.exit(
+            "The tests ran in other processes", next((c for c in pytest.ExitCode if c == status), status)
+        )
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_internalerror(self) -> None:
+        self._console.unmute()
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_terminal_summary(self) -> Generator[None]:
+        """Inside the reporter's own summary, so only what the listeners add is shown."""
+        self._console.unmute()
+        try:
+            yield
+        finally:
+            self._console.mute()
+
+    def _run_tests(self, listening: pytest.Session | None) -> int:
+        with tempfile.TemporaryDirectory(prefix="gpuflaky-", ignore_cleanup_errors=True) as name:
+            folder = Path(name)
+            journal, coverage = folder / "journal", folder / "coverage"
+            plan = replace(
+                self._plan,
+                arguments=(self._plan.arguments, coverage_data.measurement_into(coverage)),
+                journal_copy=str(journal),
+            )
+            with (
+                _leading_to(sys.stdout, sys.__stdout__, folder / "stdout") as stdout,
+                _leading_to(sys.stderr, sys.__stderr__, folder / "stderr") as stderr,
+            ):
+                link, process = spawn_supervisor(plan, self._workspace, stdout, stderr)
+                status = attend(link, process.wait, self._workspace)
+            if coverage.exists():
+                coverage_data.merge_coverage([coverage])
+            if listening is not None and journal.exists():
+                _replay(listening, journal)
         return status
 
 
-def _copy_lines(output: TextIO) -> None:
-    with contextlib.suppress(ValueError):
-        shutil.copyfileobj(output, sys.stdout, 256)
+def _replay(session: pytest.Session, journal: Path) -> None:
+    ledger = Ledger(journal)
+    ledger.catch_up(last_test=-1)
+    for report in unpack(ledger.carried.get("collection", b""))[0]:
+        session.config.hook.pytest_collectreport(report=report)
+    replay.replay_all(session, journal)
+
+
+@contextlib.contextmanager
+def _leading_to(stream: TextIO, standard: TextIO | None, path: Path) -> Iterator[int | None]:
+    """A descriptor whose output reaches `stream`, or None if the inherited one does.
+
+    It is a file and not a pipe, whose end would never come while a test's daemon held it.
+    """
+    stream.flush()
+    if stream is standard:
+        yield None
+        return
+    ended = threading.Event()
+    with path.open("ab") as inlet, path.open("rb", buffering=0) as outlet:
+        copier = in_background(_follow, outlet, stream, ended)
+        try:
+            yield inlet.fileno()
+        finally:
+            ended.set()
+            copier.join()
+
+
+def _follow(source: BinaryIO, stream: TextIO, ended: threading.Event) -> None:
+    decoder = codecs.getincrementaldecoder(locale.getpreferredencoding(False))("replace")
+    last = False
+    while not last:
+        last = ended.wait(_COPY_SECONDS)
+        if text := decoder.decode(source.read(), final=last):
+            stream.write(text)
+            stream.flush()

@@ -29,7 +29,7 @@ def measured(suite):
 
 
 def data_files(suite):
-    return sorted(path.name for path in suite.root.glob(".coverage*"))
+    return sorted(path.name for path in suite.root.glob(".coverage*") if path.name != ".coveragerc")
 
 
 @pytest.mark.parametrize(
@@ -69,4 +69,47 @@ def test_coverage_run(covered, parallel):
     if parallel:
         suite.run(*coverage, "combine")
     suite.run(*coverage, "json")
+    assert (measured(suite)[0], data_files(suite), len(covered.flaky)) == ([12], [".coverage"], 2)
+
+
+def test_what_child_processes_measured_outlives_a_restart(covered):
+    pytest.importorskip("coverage", minversion="7.10", reason="`patch` is new in coverage 7.10")
+    suite = covered.faulty
+    suite.write(".coveragerc", "[run]\npatch = subprocess")
+    suite.write_tests(
+        """
+        import subprocess, sys
+        def test_child(): subprocess.run([sys.executable, "-c", "import model; model.never()"], check=True)
+        """,
+        "test_child.py",
+    )
+    result = suite.plain_pytest("-p", "pytest_cov", "--cov=model", "--cov-report=json")
+    assert (result.status, measured(suite)[0], data_files(suite)) == (0, [], [".coverage"]), result
+
+
+def test_a_measured_program_that_calls_pytest_main(covered):
+    suite, coverage = covered.faulty, (sys.executable, "-m", "coverage")
+    suite.write(
+        "host.py", "import model, pytest\nstatus = pytest.main([])\nmodel.never()\nraise SystemExit(status)"
+    )
+    result = suite.run(*coverage, "run", "--branch", "--source=model", "host.py")
+    assert (result.status, result.counts, result.stderr) == (0, {"passed": 5}, ""), result
+    suite.run(*coverage, "json")
+    assert (measured(suite)[0], data_files(suite), len(covered.flaky)) == ([], [".coverage"], 2)
+
+
+def test_pytest_cov_under_pytest_main_leaves_no_tracer_in_the_host(covered):
+    suite = covered.faulty
+    del suite.env["PYTEST_ADDOPTS"]
+    suite.write("conftest.py", "pytest_plugins = ['pytest_gpuflaky']")
+    suite.write(
+        "host.py",
+        """
+        import coverage, pytest
+        assert pytest.main(["-p", "pytest_cov", "--cov=model", "--cov-report=json"]) == 0
+        assert coverage.Coverage.current() is None
+        """,
+    )
+    result = suite.run(sys.executable, "host.py")
+    assert (result.status, result.stderr) == (0, ""), result
     assert (measured(suite)[0], data_files(suite), len(covered.flaky)) == ([12], [".coverage"], 2)

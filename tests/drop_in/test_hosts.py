@@ -57,13 +57,13 @@ def test_without_plugin_objects_and_called_twice(host):
 
 def test_with_redirected_output(host):
     result = host("""
+        with contextlib.redirect_stderr(io.StringIO()) as complaint:
+            pytest.main(["-qq", "missing.py"])
         with contextlib.redirect_stdout(io.StringIO()) as text:
             pytest.main(["-q"])
-        with contextlib.redirect_stderr(io.StringIO()) as complaint:
-            pytest.main(["-q", "missing.py", "--gpuflaky-json=other.json"][: 2 + ("FAULTY" in os.environ)])
         print("got", text.getvalue(), "and", complaint.getvalue(), sep="\\n")
     """)
-    assert result.stdout.startswith("got\nF...")
+    assert "got\nF..." in result.stdout
     assert "and\nERROR: file or directory not found" in result.stdout
 
 
@@ -82,13 +82,40 @@ def test_an_object_that_listens_hears_each_test_once(host):
     assert "(1, 3)" in result.stdout
 
 
+def test_an_object_that_listens_can_prepare_print_and_change_the_status(suite):
+    suite.write_tests("def test_it(): assert (os.getenv('BACKEND'), os.getenv('COLUMNS')) == ('gpu', None)")
+    suite.write("test_broken.py", "import no_such_module")
+    body = """
+        class Listener:
+            def pytest_sessionstart(self):
+                os.environ["BACKEND"] = "gpu"
+                os.environ.pop("COLUMNS", None)
+            def pytest_sessionfinish(self, session, exitstatus):
+                print("finished with", repr(exitstatus), session.testsfailed)
+                session.exitstatus = 9
+            def pytest_terminal_summary(self, terminalreporter):
+                terminalreporter.write_line(f"errors: {len(terminalreporter.stats['error'])}")
+        print("returned", pytest.main(["-p", "pytest_gpuflaky", *sys.argv[1:]], plugins=[Listener()]))
+    """
+    suite.write("host.py", HOST.format(body=body))
+    result = suite.run(sys.executable, "host.py", "--continue-on-collection-errors")
+    assert (result.status, result.counts) == (0, {"passed": 1, "error": 1}), result
+    assert result.stdout.splitlines()[-4:-1] == [
+        "finished with <ExitCode.TESTS_FAILED: 1> 1",
+        "errors: 1",
+        "returned 9",
+    ]
+    assert "finished with <ExitCode.INTERRUPTED: 2> 1" in suite.run(sys.executable, "host.py").stdout
+
+
 def test_what_the_host_has_set_up_reaches_the_tests(host, twins):
     twins.write("extra/shared.py", "def pytest_addoption(parser): parser.addoption('--size')")
     twins.write("conftest.py", "def pytest_addoption(parser): parser.addoption('--card')")
     twins.write_tests(
         """
         def test_sees(pytestconfig):
-            assert (os.environ["BACKEND"], pytestconfig.option.size, pytestconfig.option.card) == ("gpu", "3", "A30")
+            given = pytestconfig.option
+            assert (os.environ["BACKEND"], given.size, given.card) == ("gpu", "3", "A30")
         """,
         "test_later.py",
     )

@@ -17,7 +17,7 @@ MPI = {
 # A launcher kills every rank once one has failed, so here each waits for the other before it exits.
 CONFTEST = """
     import os, time, pathlib
-    RANK = int(next(os.environ[name] for name in ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK") if name in os.environ))
+    RANK = int(os.getenv("RANK") or os.getenv("OMPI_COMM_WORLD_RANK") or os.getenv("PMI_RANK"))
     def pytest_unconfigure():
         pathlib.Path(f"done.{RANK}").touch()
         while not os.path.exists(f"done.{1 - RANK}"):
