@@ -82,6 +82,7 @@ class Supervised(Warden):
             gc.disable()  # Until the tests begin: collection makes little garbage and much to look through.
             internals.append_to_log_file(self.config)
             self.streams.hush()
+            self.config.known_args_namespace.cov_append = True  # Or pytest-cov erases this run's files.
         else:
             self.carry(started_at=self.started_at)
         self.capture_where_known()

@@ -80,7 +80,7 @@ class Ledger:
         """What the latest process said about a test that it did not finish."""
         self.so_far: Finding | None = None
 
-    def catch_up(self, last_test: int) -> None:
+    def catch_up(self, last_test: int = -1) -> None:
         """Read what the process that has just ended wrote."""
         self.commits, self.case, self.so_far = 0, None, None
         with self._path.open("r+b") as file:

@@ -56,7 +56,8 @@ import os, re
 def pytest_sessionfinish():
     pid, private = os.getppid(), []
     while pid != int(os.environ["BENCHMARK_PID"]):
-        private.append(sum(map(int, re.findall(r"Private_\\w+: +(\\d+)", open(f"/proc/{pid}/smaps_rollup").read()))))
+        pages = open(f"/proc/{pid}/smaps_rollup").read()
+        private.append(sum(map(int, re.findall(r"Private_\\w+: +(\\d+)", pages))))
         pid = int(open(f"/proc/{pid}/stat").read().rpartition(")")[2].split()[1])
     open("memory", "w").write(str(sum(private[-2:]) / 1024))
 """
