@@ -54,7 +54,7 @@ def _best(
     text: str, patterns: Sequence[str], counts: Callable[[int, Finding], bool] | None = None
 ) -> GpuError | None:
     best, best_rank = None, None
-    for number, finding in scan(blocks_of(text), compile_patterns(patterns)):
+    for number, finding in scan(blocks_of(text), compile_patterns(patterns), may_skim=counts is None):
         rank = distance_from_cause(finding.error), finding.evidence is Evidence.WORDING
         if (best_rank is None or rank < best_rank) and (counts is None or counts(number, finding)):
             best, best_rank = finding.error, rank

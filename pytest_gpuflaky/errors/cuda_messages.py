@@ -1,7 +1,9 @@
 """How programs print a CUDA or HIP error: by name, by description or by number."""
 
+import re
+
 from pytest_gpuflaky.errors.cuda import BY_CODE
-from pytest_gpuflaky.errors.rules import Evidence, Rule
+from pytest_gpuflaky.errors.rules import FAILED_CHECK, Evidence, Rule
 from pytest_gpuflaky.errors.statuses import (
     cuda_name,
     cuda_number,
@@ -14,12 +16,20 @@ from pytest_gpuflaky.errors.statuses import (
 _DRIVER_CALLS = "ctx|mem|init|device|module|launch|stream|event|link|func|graph|ipc|library|pointer|array"
 # Text that announces a failed CUDA or HIP call.
 _ANNOUNCED = (
-    r"(?<![a-z])(?:(?:cuda|hip|rocm|gpu)(?:[ _-]?(?:runtime|driver|api|rt|kernel|call|launch|check))*"
+    r"(?<![a-z])(?:(?:(?:th)?cuda|hip|rocm|gpu)(?:[ _-]?(?:runtime|driver|api|rt|kernel|call|launch|check))*"
     r"[ _]?(?:err|fail|exception|assert|status|success|safe_?call|warning)"
     rf"|(?:cuda|hip(?=[dfghlms])|gpu(?=[lmsg])|cu(?:{_DRIVER_CALLS}))[a-z]\w*(?:\(|:| (?:fail|return|error))"
     r"|cuinit|cuerror|\[(?:cuda|hip)\]|cuda(?: runtime| driver)? ?[(:](?!\d)|thrust::|pycuda\."
     r"|parallel_for failed|failed on \d\w\w step)|\.cuh?[(:]\d|checkcuda|cuda[\w :]{1,45} (?:failed|error)"
+    r"|(?:launch \w+ kernel|kvcache\w* failed with"
+    r"|(?:allocate|copy|free) [\w ]{0,20}device [\w ]{1,20}) \(?error"
 )
+# What shows that the everyday words before it came from CUDA: a place in its source, or one of its calls.
+_IN_A_FILE = (
+    r"(?:[ .,'\")]{1,3}(?:at |in |\()?(?:line \d+ )?(?:in )?(?:file )?\S{1,200}\.cuh?(?:[:( ]+\d|$)"
+    r"| at line \d+ in file \S{0,200}csrc/)"
+)
+_IN_A_CALL = rf" in cu(?:da[a-z]|{_DRIVER_CALLS})\w*\("
 _ON_A_GPU = r"cuda|gpu|triton|trt|thrust|failed to synchronize|(?<![a-z])(?:cu[a-z]+ failed|hip)|\.cuh?\b"
 # Descriptions that no other software prints.
 _UNMISTAKABLE = {
@@ -52,7 +62,9 @@ _VARIANTS = (
     ("device-side assert", 710, False),
     ("launch timed out", 702, False),
     ("launch timeout", 702, False),
+    ("launch exceeded timeout", 702, False),
     ("launch failure", 719, False),
+    ("launch failed", 719, False),
     ("launch out of resources", 701, False),
     ("invalid context", 201, False),
     ("invalid value", 1, False),
@@ -64,9 +76,29 @@ _VARIANTS = (
     ("unload of cuda runtime failed", 4, True),
     ("setting the device when a process is active", 708, True),
 )
+_PLACED_DESCRIPTIONS = {
+    "invalid argument": 1,
+    "invalid value": 1,
+    "out of memory": 2,
+    "initialization error": 3,
+    "illegal address": 700,
+    "launch failed": 719,
+    "unknown error": 999,
+}
+_NOT_BEFORE = {
+    1: r"| (?:type|for|to|encountered)\b",
+    719: r"|(?<=failed)(?: (?!in )|[:.!,])",  # As in "kernel launch failed: invalid argument".
+    999: r"| \(\d+\)",  # TensorFlow prints "UNKNOWN ERROR (303)" when the driver cannot name a code.
+}
+_JUST_ANNOUNCED = (
+    r"(?:(?:cuda|hip)[a-z ]{0,9}(?:error|failure)|\bcu(?:module|link|library)\w+ failed)[^a-z]*$"
+)
 # A small number before a noun is a count, as in "returned 4 devices".
 _NUMBER = r"(\d\d\d|\d\d?(?! (?!at |in |on |wh|during|from|detected|occurred)[a-z]))(?![\w%]|[.,:/-]\d| ms\b)"
-_FILLER = r"(?::?[ _]?(?:with|error|err|code|status|number|value|no\.|is|was|result|res))*[ :=(#\['\"]{0,5}"
+_FILLER = (
+    r"(?::?[ _]?(?:with|error|err|code|status|number|value|no\.|is|was|result|res|detected|returned))*"
+    r"[ :=(#\['\"]{0,5}"
+)
 _FAILED = r"\w{0,40}(?:\([^\n]{0,120}?\))?:? (?:failed|returned|return value|error)"
 
 
@@ -74,13 +106,18 @@ def _description(text: str, code: int, unmistakable: bool) -> Rule:
     pattern = text.lower()
     if not pattern.replace(" ", "").isalpha():
         pattern = "".join("\\d" if c.isdigit() else "\\" + c if c in "()." else c for c in pattern)
+    head, shortened, tail = BY_CODE[code].description.lower().partition(text)
+    if shortened and (head or tail) and text != BY_CODE[code].description:
+        # One rule is enough where the whole description is there.
+        pattern += f"(?!(?<={re.escape(head + text)}){re.escape(tail)})"
     if unmistakable:
         return Rule(pattern, code, Evidence.DESCRIPTION)
     if code in _DISTINCTIVE:
         return Rule(pattern, code, Evidence.DESCRIPTION, _ON_A_GPU)
-    # TensorFlow prints "UNKNOWN ERROR (303)" when the driver cannot name a code.
-    ending = r"(?![a-z]| \(\d+\))" if code == 999 else "(?![a-z])"
-    return Rule(pattern + ending, code, Evidence.DESCRIPTION, _ANNOUNCED, starts_a_clause=True)
+    # cuSPARSE describes its own statuses in CUDA's words.
+    ending = rf"(?![a-z]| when calling `cusparse{_NOT_BEFORE.get(code, '')})"
+    announced = _JUST_ANNOUNCED if code == 301 else _ANNOUNCED
+    return Rule(pattern + ending, code, Evidence.DESCRIPTION, announced, starts_a_clause=True)
 
 
 def _number(start: str, modern: bool = False, after: str = "") -> Rule:
@@ -99,8 +136,13 @@ CUDA_RULES = (
         if kind.description and code != 300
     ),
     *(_description(*variant) for variant in _VARIANTS),
+    *(
+        Rule(text + _IN_A_FILE, code, Evidence.DESCRIPTION, starts_a_clause=True)
+        for text, code in _PLACED_DESCRIPTIONS.items()
+    ),
+    *(Rule(text + _IN_A_CALL, code, Evidence.DESCRIPTION) for text, code in _PLACED_DESCRIPTIONS.items()),
     _number(
-        r"cuda(?:(?:[ _]?(?:runtime|driver|api|rt|kernel|call|launch|initialization))*"
+        r"cuda(?:(?:[ _]?(?:runtime|driver|api|rt|kernel|call|launch|initialization|execution|init))*"
         r"[ _]?(?:error(?:_t)?|err|failure|failed)(?: (?:in|at) \S{1,120}:(?= )| at \S{1,120})?"
         rf"|[a-z]{_FAILED}){_FILLER}"
     ),
@@ -116,8 +158,19 @@ CUDA_RULES = (
     _number(r"error in cumemcpy\w*: res=", modern=True),
     _number(r"error code[ :=#(]{1,3}(?=\d\d)", after=_ANNOUNCED),
     _number(r"\)returned ", modern=True, after="cuda failure"),
+    _number(r"but received [^\n]{1,80}?:(?=\d+ != cudasuccess)"),
+    _number(r"fail to [^\n]{1,80}? result = ", modern=True, after="cuda|gpu"),
     # Numba puts the number first.
     Rule(r"\] call to cu(?<=\[(\d\d\d)\] call to cu)", modern_number, Evidence.NUMBER),
     Rule(r"cudasuccess([^\n]{0,200})", failed_runtime_check, Evidence.NUMBER),
     Rule(r"cuda_success([^\n]{0,200})", failed_driver_check, Evidence.NUMBER),
+    Rule("cuda_?success", "GPU_KERNEL_FAILED", after=FAILED_CHECK),
+    Rule("hipsuccess", "GPU_KERNEL_FAILED", after=FAILED_CHECK),
+    # An exception that names no error in the table. Far into a line, its words may merely have been cut off.
+    Rule(
+        r"runtimeerror: (?:cuda|hip) (?:runtime |driver )?(?:error|failure)"
+        r"(?:[.!]?$| (?:at|in|when|during|encountered)\b|: (?!no error|success)[a-z])",
+        "GPU_KERNEL_FAILED",
+        after="^.{0,250}$",
+    ),
 )

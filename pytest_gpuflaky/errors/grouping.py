@@ -24,7 +24,7 @@ class Group:
 def group_errors(blocks: Iterable[str], patterns: Sequence[str] = ()) -> list[Group]:
     """The likeliest root cause comes first. The blocks are the log's text, cut anywhere."""
     groups: dict[str, Group] = {}
-    for number, (error, _, _) in scan(blocks, compile_patterns(patterns)):
+    for number, (error, _, _) in scan(blocks, compile_patterns(patterns), may_skim=True):
         key = error.signature if error.signature in groups or len(groups) < MOST_GROUPS else error.name
         if key not in groups:
             groups[key] = Group(error, number)

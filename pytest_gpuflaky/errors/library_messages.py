@@ -4,19 +4,29 @@ A library that prints CUDA's name, description or number needs no row here.
 """
 
 from pytest_gpuflaky.errors import statuses
-from pytest_gpuflaky.errors.rules import Evidence, Rule
+from pytest_gpuflaky.errors.rules import FAILED_CHECK, Evidence, Rule
 
 # What follows a library's name when it reports a failure of its own, and not a numerical error or a success.
 _FAILED = (
-    r"(?: (?:api|runtime|call|function))? (?:error|failure|failed)"
-    r"(?![: ]*(?:\d+[.e][\d-]|\w*success|none|no error))"
-    r"(?: ?[:(,.!]| (?:in|at|with|code|status|encountered|occurred)\b| ?\d| \S+:\d|$)"
+    r"(?:lt|dn|sp|_fe)?(?: (?:api|runtime|call|function|status|assert|execution|initialization|internal))?"
+    r" (?:error|failure|failed)(?!(?: \([a-z ]+\))?[: =]*(?:\d+[.e][\d-]|\w*success|none|no error))"
+    r"(?: ?[:(,.!]| (?:in|at|with|code|status|encountered|occurred|executing|when)\b| ?\d| \S+:\d|$)"
 )
+# What follows a library's prefix when the name of a call that failed is printed.
+_CALL_FAILED = r"[a-z]\w{2,60}(?:\([^\n]{0,300}\))?:? (?:failed|returned (?:error|status))"
+# Older Paddle and Torch, and JAX, spell out a status.
+_SPELT_OUT = (
+    r"(?::| status\]:)? (?:(?:has )?not (?:been )?initialized|(?:alloc|allocation|execution) failed"
+    r"|invalid value|arch(?:itecture)? mismatch|mapping error|internal error)"
+)
+_CUDA_LIBRARIES = ("cublas", "cudnn", "cufft", "curand", "cusolver", "cusparse")
+_FAILED_CHECK_OR_EXCEPTION = FAILED_CHECK + r"|runtimeerror: cu\w+ error: $"
 _FFT = (
     "(?:invalid_(?:plan|type|value|size|device)|(?:alloc|exec|setup)_failed|(?:internal|parse|license)_error"
     "|unaligned_data|incomplete_parameter_list|no_workspace|not_(?:implemented|supported)|missing_dependency"
     "|nv[a-z]+_failure)"
 )
+_DEVICE_MEMORY = r"(?:[\d.,]+ ?\w+ (?:of )?)?(?:(?:cuda|gpu|device) memory|memory on (?:the )?(?:cuda|gpu))"
 _STATUS_LIBRARIES = (
     "cublas cudnn cusolver cusparse curand cutensor cutensornet custatevec cudss nvjpeg "
     "hipblas hipsolver hipsparse hiprand rocblas rocsparse rocfft rocrand"
@@ -36,6 +46,9 @@ PYTORCH = (
     Rule("found no nvidia driver on your system", "GPU_NOT_FOUND"),
     Rule("nvidia driver on your system is too old", 35),
     Rule("cuda unknown error", 999),
+    Rule("is only supported with gpus, no gpus found", "GPU_NOT_FOUND"),
+    Rule("cuda call failed lazily at initialization", "GPU_INIT_FAILED"),
+    Rule("during cuda graph capture", "GPU_INVALID_USE", after="runtimeerror: (?:cannot|attempt)"),
     Rule("cublas runtime error : resource allocation failed", "GPU_OUT_OF_MEMORY"),
     Rule("acceleratorerror: (?:cuda|hip) error", "GPU_KERNEL_FAILED"),
     Rule("cuda driver initialization failed", "GPU_INIT_FAILED"),
@@ -50,6 +63,7 @@ PYTORCH = (
 )
 PADDLE = (
     Rule("out of memory error on gpu", 2),
+    Rule("enforce allocating <= available failed", "GPU_OUT_OF_MEMORY"),
     Rule(r"cannot (?:allocate|malloc) [\d.]+ ?\w+ (?:memory on gpu|gpu memory)", 2),
     Rule(r"assertion (?P<detail>`[^\n]{1,200}?`) failed", 710, after=r"error: \S+\.(?:cuh?|cu\.h|h):\d+ $"),
 )
@@ -63,7 +77,7 @@ XLA_AND_TENSORFLOW = (
         2,
         after=r"allocator \(gpu",
     ),
-    Rule("failed to call thenrnn(?:forward|backward)", "CUDNN_ERROR"),
+    Rule("failed to call (?:then|do)rnn(?:forward|backward)", "CUDNN_ERROR"),
     Rule("dst tensor is not initialized", "GPU_OUT_OF_MEMORY"),
     Rule(r"failed to allocate [^\n]{1,60} from device", 2),
     Rule("no visible gpu devices", 100),
@@ -84,13 +98,8 @@ XLA_AND_TENSORFLOW = (
     Rule("failed to (?:create|make) cufft", "CUFFT_ERROR"),
     Rule("failed to (?:enqueue|launch) [a-z ]{0,30}(?:convolution|pooling) on stream", "CUDNN_ERROR"),
     Rule("could not create cudnn handle", "CUDNN_ERROR"),
-    *(
-        Rule(
-            f"{library} (?:has not been initialized|internal error|execution failed)",
-            f"{library.upper()}_ERROR",
-        )
-        for library in ("cublas", "cusolver", "cusparse")
-    ),
+    Rule("no blas support for stream", "CUBLAS_ERROR"),
+    Rule("fft failed : type=", "CUFFT_ERROR"),
     Rule("cusolver allocation failed", "GPU_OUT_OF_MEMORY"),
     Rule("failed to create cusolverdn instance", "CUSOLVER_ERROR"),
 )
@@ -111,9 +120,14 @@ RAPIDS_AND_INFERENCE = (
     Rule("thrust::system::detail::bad_alloc'", 2),
     Rule("rmm::(?:out_of_memory|bad_alloc)'", 2),
     Rule("maximum pool size exceeded", 2, after="rmm"),
+    Rule("rmm_error_out_of_memory", 2),
     Rule(r"memory allocation error on worker", 2),
+    Rule("no visible gpu is found", "GPU_NOT_FOUND", after="error|check failed"),
+    Rule(
+        r"instance of '(?:thrust::system::system_error|[\w:]*cuda_?(?:error|exception))'", "GPU_KERNEL_FAILED"
+    ),
     Rule(r"failed to allocate memory for requested buffer of size", "GPU_OUT_OF_MEMORY"),
-    Rule(r"error code \d+: outofmemory", 2),
+    Rule(r"error code \d+: outofmemory", "GPU_OUT_OF_MEMORY"),
     Rule(r"error code \d+: cudnn \(", "CUDNN_ERROR"),
     Rule(r"error code \d+: cublas \(", "CUBLAS_ERROR"),
     Rule(r"error code \d+: (?:cask|cutensor) \(", "TENSORRT_ERROR"),
@@ -126,8 +140,15 @@ OTHER_CUDA_PROGRAMS = (
     Rule("gpu out of memory", "GPU_OUT_OF_MEMORY"),
     Rule("cudamalloc failed", 2),
     Rule(r"cuda(?:uvm)? memory space failed to allocate", 2),
-    Rule(r"error out of memory at line \d+ in file \S+\.c", 2),
-    Rule(r"error invalid argument at line \d+ in file \S+\.cu", 1),
+    Rule(r"memory allocation (?:failed|failure|error)", "GPU_OUT_OF_MEMORY", after=r"\b(?:cuda|gpu|hip) $"),
+    Rule("memory allocation failed out of memory", 2),
+    Rule(rf"failed to allocate {_DEVICE_MEMORY}", "GPU_OUT_OF_MEMORY"),
+    Rule(rf"error allocating {_DEVICE_MEMORY}", "GPU_OUT_OF_MEMORY"),
+    Rule(
+        r"runtimeerror: no (?:cuda|gpu|hip|rocm|nvidia)(?: gpu| device)?s? (?:\w+ )?(?:found|detected)",
+        "GPU_NOT_FOUND",
+    ),
+    Rule("runtimeerror: (?:cuda|hip) (?:driver |runtime )?initiali[sz]ation fail", "GPU_INIT_FAILED"),
     Rule("cuda kernel (?:launch )?failed ?[:.!]", "GPU_KERNEL_FAILED"),
     Rule(r"cuda(?:memcpy\w{0,9}|\w{5,6}synchronize|launchkernel)(?:\(\))? failed", "GPU_KERNEL_FAILED"),
 )
@@ -137,12 +158,22 @@ MATH_LIBRARIES = (
     _status(rf"hipfft_{_FFT}\b"),
     _status(r"miopenstatus[a-z]{3,40}"),
     *(
-        Rule(library + _FAILED, f"{library.upper()}_ERROR")
-        for library in ("cublas", "cudnn", "cufft", "curand", "cusolver", "cusparse", "cutlass", "miopen")
+        Rule(f"{library}(?:{_FAILED}|{_CALL_FAILED}|{_SPELT_OUT})", f"{library.upper()}_ERROR")
+        for library in (*_CUDA_LIBRARIES, "miopen")
     ),
+    *(
+        Rule(f"{library}_(?:status_)?success", f"{library.upper()}_ERROR", after=_FAILED_CHECK_OR_EXCEPTION)
+        for library in _CUDA_LIBRARIES
+    ),
+    *(
+        Rule(f"when calling `{library}", f"{library.upper()}_ERROR", after="error")
+        for library in ("cublas", "cusolver", "cusparse")
+    ),
+    Rule("cutlass" + _FAILED, "CUTLASS_ERROR"),
+    Rule(r"skcuda\.cublas\.cublas[a-z]+$", "CUBLAS_ERROR"),
     Rule("rocblas" + _FAILED, "ROCBLAS_ERROR"),
     Rule("hipblas(?:lt)?" + _FAILED, "ROCBLAS_ERROR"),
-    Rule("cublaslt (?:ran into an error|error)", "CUBLAS_ERROR"),
+    Rule("cublaslt ran into an error", "CUBLAS_ERROR"),
     Rule(r"rocblas error: (?:cannot read|could not load) [^\n]{0,200}tensilelibrary", "GPU_CODE_MISMATCH"),
     # What cublasGetStatusString returns.
     Rule("the function failed to launch on the gpu", "CUBLAS_ERROR"),
@@ -150,7 +181,7 @@ MATH_LIBRARIES = (
     Rule("the function requires an architectural feature absent", "CUBLAS_ERROR"),
     Rule("the resource allocation failed", "GPU_OUT_OF_MEMORY", after="cuda|cublas"),
     Rule("the library was not initialized", "CUBLAS_ERROR", after="cuda|cublas"),
-    Rule("an unsupported value or parameter was passed", "CUBLAS_ERROR", after="cuda|cublas"),
+    Rule("an unsupported value or parameter was passed", "CUBLAS_ERROR", after="cuda|cublas|internal: "),
     Rule("an internal operation failed", "CUBLAS_ERROR", after="cuda|cublas"),
     Rule("the requested functionality is not supported", "CUBLAS_ERROR", after="cuda|cublas"),
 )
@@ -164,11 +195,19 @@ COLLECTIVES = (
     Rule(r"ncclinvalid(?:argument|usage)\b", "NCCL_ERROR"),
     Rule(r"nccl_error_(?:unhandled|system|internal|invalid|remote)", "NCCL_ERROR"),
     Rule(r"nccl warn ([^\n]{0,200})", statuses.nccl_warning),
-    Rule("nccl communicator was aborted", "NCCL_ERROR"),
+    Rule("nccl communicator (?:was aborted|encountered error)", "NCCL_ERROR"),
+    Rule("ncclsuccess", "NCCL_ERROR", after=FAILED_CHECK),
+    Rule("nccl watchdog thread terminated with exception", "NCCL_ERROR"),
+    Rule("process group watchdog thread terminated with exception", "NCCL_ERROR"),
+    Rule("hccl watchdog thread terminated with exception", "HCCL_ERROR"),
+    Rule("failure detected by watchdog", "NCCL_ERROR", after="nccl"),
+    Rule("dump signal (?:due to a collective timeout|from another rank)", "COLLECTIVE_TIMEOUT"),
     Rule("watchdog caught collective operation timeout", "COLLECTIVE_TIMEOUT"),
     Rule("some (?:nccl|hccl) operations have failed or timed out", "COLLECTIVE_TIMEOUT"),
     Rule("processgroupnccl's watchdog got stuck", "COLLECTIVE_TIMEOUT"),
-    Rule(r"nccl (?:operation |communicator )?timed? ?out(?: in | after |[.:]|$)", "COLLECTIVE_TIMEOUT"),
+    Rule(
+        r"nccl (?:operation |communicator )?timed? ?out(?: in | after |\.|: (?!\d)|$)", "COLLECTIVE_TIMEOUT"
+    ),
     Rule("we are taking the entire process down", "NCCL_ERROR"),
     Rule("duplicate gpu detected : rank", "NCCL_ERROR"),
     Rule("timeout at nccl work", "COLLECTIVE_TIMEOUT"),
@@ -179,14 +218,20 @@ COLLECTIVES = (
     Rule(r"hccl(?:comm|all|broadcast|reduce|send|recv)\w*(?:\([^\n]{0,200}\))? failed", "HCCL_ERROR"),
     Rule("hccl" + _FAILED, "HCCL_ERROR"),
     Rule(r"hccl_e_[a-z]", "HCCL_ERROR"),
+    Rule("failed to initialize the hccp process", "HCCL_ERROR"),
+    Rule("call hccl api failed", "HCCL_ERROR"),
     Rule("flagcx" + _FAILED, "FLAGCX_ERROR"),
+    Rule("flagcx" + _CALL_FAILED, "FLAGCX_ERROR"),
     Rule(r"flagcx(?:unhandled(?:device|ccl)|system|internal|remote)error\b", "FLAGCX_ERROR"),
+    Rule(r"flagcx(?:invalid(?:argument|usage)|notsupported)\b", "FLAGCX_ERROR"),
     Rule(r"flagcx warn ([^\n]{0,200})", statuses.flagcx_warning),
     Rule(r"oneccl: \S+ [^\n]{0,80}exception", "ONECCL_ERROR"),
     Rule(r"ccl_error\|", "ONECCL_ERROR"),
     Rule(r"nvshmem[^\n]{0,200}non-zero status: \d", "NVSHMEM_ERROR"),
     Rule(r"help-mpi-(?:common|accelerator)-cuda\.txt / \w+ failed", "MPI_CUDA_ERROR"),
     Rule(r"ucx +error [^\n]{0,200}(?:cuda|gdr_|\bcu[a-z]+\()", "MPI_CUDA_ERROR"),
+    Rule("ucx +error ", "MPI_CUDA_ERROR", after=r"\b(?:cuda|rocm|gdr)_\w+\.c:\d+ +$"),
+    Rule(r"gpu_\w+ failed", "MPI_CUDA_ERROR", after=r"\bmpi(?:di|r)_\w+\(\d+\)"),
     Rule("cuda: error in cumemcpy", "MPI_CUDA_ERROR"),
     Rule(r"gtl_debug: [^\n]{0,80}(?:cu|hip|hsa_)\w+", "MPI_CUDA_ERROR"),
     Rule(r"the call to cu\w+ failed", "MPI_CUDA_ERROR"),
@@ -198,6 +243,9 @@ NVIDIA_DRIVER = (
     Rule("gpu_reset_required", "GPU_RESET_REQUIRED"),
     Rule("nvmlerror_resetrequired", "GPU_RESET_REQUIRED"),
     Rule("rminitadapter failed", "GPU_LOST"),
+    Rule("gsp timeout", "GPU_RESET_REQUIRED", after="nvrm"),
+    Rule(r"sxid \(pci:[\w:.]{1,20}\): \d+, fatal", "GPU_RESET_REQUIRED"),
+    Rule("nvidia-container-cli: (?:initialization|device|detection) error", "GPU_INIT_FAILED"),
     Rule(
         r"uncorrectable (?:double bit |ecc )error (?:\(dbe\) )?(?:has been )?detected",
         214,
@@ -214,11 +262,16 @@ NVIDIA_DRIVER = (
     Rule("driver/library version mismatch", "GPU_VERSION_MISMATCH"),
     Rule("failed to initialize nvml", "GPU_INIT_FAILED"),
     Rule("nvidia-smi has failed because it couldn't communicate", "GPU_NOT_FOUND"),
-    Rule(r"invalid __(?:global|shared|local)__ (?:read|write|atomic) of size", 700),
+    Rule(r"invalid __(?:global|shared|local)__ \S+ of size", 700),
+    Rule(r"received signal cuda_exception_\d", "GPU_KERNEL_FAILED"),
+    Rule("cuda exception: (?:warp|lane|device) ", "GPU_KERNEL_FAILED"),
     Rule("barrier error detected", "GPU_BARRIER_ERROR", after="========="),
 )
 ROCM = (
     Rule("memory access fault by gpu", 700),
+    Rule("memory critical error by agent", "ROCM_QUEUE_ERROR"),
+    Rule("gpu fault detected: ", "ROCM_QUEUE_ERROR", after="amdgpu"),
+    Rule("uncorrectable hardware errors? detected", "GPU_MEMORY_CORRUPT", after=r"amdgpu.*(?<! 0 )$"),
     Rule("hip out of memory", 2),
     Rule("no hip gpus are available", 100),
     Rule(r"hsa_status_error\w{0,60}", statuses.runtime_status, Evidence.NAME),
@@ -237,11 +290,16 @@ ASCEND = (
     Rule("npu out of memory", "GPU_OUT_OF_MEMORY"),
     Rule(r"acl_error_(?:rt_|ge_|bad_alloc|invalid_param)\w{0,60}", statuses.runtime_status, Evidence.NAME),
     Rule(
-        r"acl(?:rt|nn|op|init|mdl| stream| api| error)([^\n]{0,240})", statuses.ascend_call, Evidence.NUMBER
+        r"acl(?:rt|nn|op|init|mdl| stream| api| error(?=[,:]))([^\n]{0,240})",
+        statuses.ascend_call,
+        Evidence.NUMBER,
+    ),
+    Rule(
+        r"rt(?:kernel|stream|mem|malloc|device|event|setdevice)\w* failed: (\d{6})\b", statuses.ascend_number
     ),
     Rule(r"runtime result = (\d{6})\b", statuses.ascend_number),
     Rule(r"failed to allocate memory", "GPU_OUT_OF_MEMORY", after=r"\bel\d{4}"),
-    Rule(r"ez\d{4}: inner error", "GPU_KERNEL_FAILED"),
+    Rule(": inner error", "GPU_KERNEL_FAILED", after=r"\be[a-z\d]\d{4}$"),
     Rule("pta call acl api failed", "GPU_KERNEL_FAILED"),
     Rule("the inner error is reported as above", "GPU_KERNEL_FAILED"),
     Rule(r"call aclnn\w+ failed", "ASCEND_OPERATOR_ERROR"),
@@ -251,7 +309,7 @@ ASCEND = (
     Rule("address of the mte instruction is out of range", "ASCEND_CORE_EXCEPTION"),
     Rule(r"npu (?:function )?error[^\n]{0,200}?error code is:? ?(\d{6})\b", statuses.ascend_number),
     Rule(
-        "aicore (?:error|exception|timeout|execution is abnormal|kernel execute failed)",
+        "aicore (?:error|exception|timeout|execution (?:is abnormal|times out)|kernel execute failed)",
         "ASCEND_CORE_EXCEPTION",
     ),
 )
@@ -259,6 +317,7 @@ INTEL_XPU = (
     Rule("segmentation fault from gpu at", "XPU_PAGE_FAULT"),
     Rule("unexpected page fault from gpu at", "XPU_PAGE_FAULT"),
     Rule(r"triton error \[ze\]: \dx(\w+)", statuses.level_zero_number),
+    Rule(r"ze error: [^\n]{0,120}?\dx(\w+)", statuses.level_zero_number),
     Rule("native api failed\\. native api returns", "GPU_KERNEL_FAILED"),
     Rule("no xpu devices are available", "GPU_NOT_FOUND"),
     Rule("allocation is out of device memory", "GPU_OUT_OF_MEMORY"),

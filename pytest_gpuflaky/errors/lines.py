@@ -29,6 +29,7 @@ _CLAUSE_OPENERS = (
     "was ",
     "is ",
     "cuda ",
+    "code ",
     " an ",
 )
 
@@ -61,15 +62,15 @@ def outlasts_handling(error: GpuError | Kind) -> bool:
 def read_line(line: str, rules: Iterable[Rule]) -> Finding | None:
     lower = line.lower()
     searched = mentions.without_test_names(lower)
-    hits = [hit for rule in rules if (hit := _first_hit(rule, searched))]
-    if not hits:
-        return None
     statement = mentions.statement_of(searched)
-    if mentions.is_mention(statement) or mentions.is_handled(statement):
+    if mentions.is_mention(statement):
+        return None
+    hits = [hit for rule in rules if (hit := _first_hit(rule, searched))]
+    if not hits or mentions.is_handled(statement):
         return None
     hits.sort(key=lambda hit: hit.match.start())
-    before = _before(hits[0].match)
-    if mentions.is_quoted(before) or mentions.is_talked_about(before):
+    before, after = _before(hits[0].match), searched[hits[0].match.end() :]
+    if mentions.is_quoted(before) or mentions.is_talked_about(before) or mentions.is_denied(after):
         return None
     best = min(_trusted(hits, lower), key=lambda hit: (distance_from_cause(hit.kind), hit.evidence))
     if not outlasts_handling(best.kind) and mentions.is_python_warning(statement):

@@ -10,16 +10,21 @@ _PREFIX = re.compile(
 )
 _EXCEPTION = re.compile(r"([\w.]{0,120}(?:error|exception)\w{0,40})(?:\(\w+\))?(?::(?!:)|$)")
 _CODE = re.compile(
-    r"(?:if|for|while|with|case|else)\b.*[:{;)]$|return [^ ]+(?:$|[(,])|from \S+ import "
+    r"(?:if|for|while(?! \w+ing )|with|case|else)\b.*[:{;)]$|return [^ ]+(?:$|[(,])|from \S+ import "
     r"|(?:[\w.\[\]]+, )*[\w.\[\]]+ +[+|]?= |\w+ \w+ = .*;$"
     r"|(?:\w+\.)*(?:assert\w*|printf?)\(|\w+\.[\w.]+\(f?[\"']"
     r"|[\"'].*(?:[\"'][,)\]]+$|[\"'] (?:[=!]=|in|not) )|[\w.]+(?<!error)(?<!exception)\((?!.*\)[ :]).*\);?$"
 )
 _CODE_STARTS = (
     "raise ", "assert ", "elif ", "def ", "class ", "import ", "except ", "throw ", "yield ", "lambda ",
-    "#", "@", '"""', "'''", "+ ", "? ", "- ", "//", "/* ", "match=", "reason=", "r'", 'r"', 'f"', "f'",
+    "#", "@", '"""', "'''", "+ ", "? ", "- ", "//", "/* ", "* cuda", "match=", "reason=",
+    "r'", 'r"', 'f"', "f'",
 )  # fmt: skip
-_JSON_FIELDS = ('"error":', '"message":', '"detail":', '"exception":')
+_JSON_FIELD = r'"\w{0,20}(?:error|message|detail|exception)":'
+# The margin of a listing by IPython, Rich or a compiler.
+_LINE_NUMBER = re.compile(r"(?:-*> ?|[│❱ ]+)?\d+[ |│]+")
+_ADVICE_CUES = ("if you ", "in case of ", "tip: ", "checking for ", "searching for ", "not raise ")
+_DENIALS = (":false", ":no", ":none", "=false")
 _OPEN_QUOTE = r"(?:[(\[,=]|\bin) ?[rfb]{0,2}(?:\"[^\"]*|'[^']*)$"
 _TEST_NAME = r"\btest[\w:]*(?:\[.{0,200}?\](?=[\s)]|$))?"
 _COMPILER = r"\(\d+\): (?:error|warning)[: ]|:\d+:\d+: (?:fatal error|error|warning|note)"
@@ -32,11 +37,13 @@ _MENTIONS = (
     "did not raise", "should have ", " raise runtimeerror(", " differ: ", "should raise",
     "not raised", "regex pattern", "' does not match", '" does not match', "' not found in",
     '" not found in', "unexpectedly found in", "returned non-zero exit status", "' died with <signals",
-    "invalid literal for", "could not convert string", "gpu quarantine:",
+    "invalid literal for", "could not convert string", "cannot open shared object",
+    "returned hiperrornotready", "gpu quarantine:",
+    "' is not in list", ") is not none", ") is not an instance of",
 )  # fmt: skip
 _MENTION_STARTS = (
     "regex:", "input:", "expected", "actual", "obtained:", "pattern '", "skipped", "xfail", "xpass", "passed",
-    "search for `", "___", "$ ", "gpuflaky ", "grep ", "echo ",
+    "search for `", "___", "$ ", "gpuflaky ", "grep ", "echo ", "first has ",
 )  # fmt: skip
 _LEAD_INS = (
     "no", "not", "without", "avoid", "avoids", "prevent", "prevents", "fix", "fixes", "fixed", "expect",
@@ -47,6 +54,8 @@ _HANDLED = (
     "falling back", "fall back", "fallback to", "retrying", "will retry", "recovered", " handled", "ignoring",
     "harmless", "be ignored", "not a failure", "skipping", "as expected", "continuing", "trying again",
     "non-fatal", "nonfatal", "suppressed", "(ignored)", "not an error", "is expected", "will be skipped",
+    ", reducing batch", ". reducing batch", "trying batch", "trying with", "trying a smaller", "cpu instead",
+    "switching to cpu", "ignored error",
 )  # fmt: skip
 
 
@@ -77,6 +86,8 @@ def without_test_names(line: str) -> str:
 
 def is_mention(statement: str) -> bool:
     """Whether the line is source code, a variable, a comparison, a compiler's message or a skip's reason."""
+    if statement.startswith(_CODE_STARTS) and not _expects_success(statement):
+        return True
     if ".py::" in statement and not exception_named(statement):
         # pytest's own lines: "FAILED a.py::test - message" and "a.py::test SKIPPED (reason)".
         if statement.startswith(_MENTION_STARTS):
@@ -85,7 +96,7 @@ def is_mention(statement: str) -> bool:
     elif ": assertionerror: " in statement:  # Behind a file's name or a wrapping exception's.
         statement = statement[statement.index(": assertionerror: ") + 2 :]
     exception = exception_named(statement)
-    if exception.endswith(_ABOUT_NAMES) or any(words in statement for words in _MENTIONS):
+    if exception.endswith(_ABOUT_NAMES) or any(map(statement.__contains__, _MENTIONS)):
         return True
     if exception == "assertionerror":
         statement = statement.partition(":")[2].lstrip()
@@ -93,8 +104,10 @@ def is_mention(statement: str) -> bool:
             return True
     elif exception:
         return False
-    if statement.startswith(_JSON_FIELDS) or _expects_success(statement):
+    if (statement.startswith('"') and re.match(_JSON_FIELD, statement)) or _expects_success(statement):
         return False
+    if margin := _LINE_NUMBER.match(statement):
+        statement = statement[margin.end() :]
     if statement.startswith(_MENTION_STARTS) or statement.startswith(_CODE_STARTS) or _CODE.match(statement):
         return True
     return (".cu" in statement or ".cpp" in statement) and bool(re.search(_COMPILER, statement))
@@ -119,12 +132,20 @@ def is_quoted(before: str) -> bool:
 
 def is_talked_about(before: str) -> bool:
     """Whether what follows `before` is the subject of a sentence, as in "to avoid a CUDA out of memory"."""
+    sentence = before[-60:].rpartition(". ")[2]
+    if any(cue in sentence for cue in _ADVICE_CUES) and not exception_named(statement_of(before)):
+        return True
     if not before.endswith(" "):
         return False
     words = before[-60:].removesuffix("cuda error: ").split()
     while words and words[-1] in ("a", "an", "the", "any"):
         words.pop()
     return bool(words) and words[-1] in _LEAD_INS
+
+
+def is_denied(after: str) -> bool:
+    """Whether what precedes `after` is a field of a status report, as in "GPU is lost: False"."""
+    return "".join(after.split()) in _DENIALS
 
 
 def is_handled(statement: str) -> bool:
@@ -138,4 +159,4 @@ def is_python_warning(statement: str) -> bool:
 
 
 def says_it_went_on(line: str) -> bool:
-    return any(words in line for words in _HANDLED)
+    return any(map(line.__contains__, _HANDLED))

@@ -9,6 +9,9 @@ from pytest_gpuflaky.errors.kinds import NAMED, Kind
 
 Meaning = int | str | Callable[[str], Kind | None]
 
+# What comes before the name of a successful status when a C++ program finds that it got another.
+FAILED_CHECK = r"check failed|assertion [`'\"]|assertion failed|enforce fail"
+
 _LITERAL_START = re.compile(r"(?:[^\\.()\[?*+{|^$]+(?![?*{])|\\\W(?![?*{]))*")
 _WORD = re.compile("[a-z]+")
 
@@ -45,7 +48,8 @@ class Rule:
         start = _LITERAL_START.match(pattern)
         self.key = start[0].replace("\\", "") if start else ""
         self.word: str = max(_WORD.findall(self.key), key=len)
-        self.reads_digits = evidence is Evidence.NUMBER or (callable(meaning) and "\\d" in pattern)
+        self.has_reader = callable(meaning)
+        self.reads_digits = evidence is Evidence.NUMBER or (self.has_reader and "\\d" in pattern)
         self._regex: re.Pattern[str] | None = None
 
     @property

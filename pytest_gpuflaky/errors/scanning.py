@@ -9,6 +9,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, compress, count
+from math import inf
 
 from pytest_gpuflaky.errors import tracebacks
 from pytest_gpuflaky.errors.cuda_messages import CUDA_RULES
@@ -23,6 +24,7 @@ BLOCK_SIZE = 1 << 18
 # A longer line is read in overlapping pieces, each behind the line's head, which says what sort it is.
 _PIECE, _OVERLAP, _HEAD = 4000, 500, 100
 _CACHED_CHARACTERS = 1 << 22
+CLOSE_READINGS = 20_000
 _COLOUR = r"(?:\x1b|\^\[|␛)\[[\d;?]{0,30}[A-Za-z]"
 _MASK_DIGITS = bytes.maketrans(b"123456789", b"0" * 9)
 _ONLY_LETTERS = bytes(byte if 97 <= byte <= 122 else 32 for byte in range(256))
@@ -32,9 +34,15 @@ def blocks_of(text: str) -> Iterator[str]:
     return (text[start : start + BLOCK_SIZE] for start in range(0, len(text), BLOCK_SIZE))
 
 
-def scan(blocks: Iterable[str], patterns: Sequence[CustomPattern] = ()) -> Iterator[tuple[int, Finding]]:
-    """Each line that reports a GPU error, with its number. The blocks may be cut anywhere."""
-    reader = _Reader(patterns)
+def scan(
+    blocks: Iterable[str], patterns: Sequence[CustomPattern] = (), may_skim: bool = False
+) -> Iterator[tuple[int, Finding]]:
+    """Each line that reports a GPU error, with its number. The blocks may be cut anywhere.
+
+    With `may_skim`, once `CLOSE_READINGS` wordings have been read, a line that matches just as an earlier
+    error's line did is taken for that error again, unread.
+    """
+    reader = _Reader(patterns, may_skim)
     previous: tuple[int, str] | None = None
     for lines, numbers in _lines_in(blocks):
         for index, finding in reader.read(lines):
@@ -64,7 +72,7 @@ def _split(text: str, first_number: int) -> tuple[list[str], Sequence[int]]:
     if "\x1b" in text or "^[" in text or "␛" in text:
         text = re.sub(_COLOUR, "", text)
     text = text.replace("\r\n", "\n").replace("\ufeff", "").removesuffix("\r")
-    lines = text.split("\n")
+    lines = tracebacks.with_thrown_types(text).split("\n")
     if "\r" not in text and max(map(len, lines)) <= _PIECE:
         return lines, range(first_number, first_number + len(lines))
     pieces: list[str] = []
@@ -79,11 +87,13 @@ def _split(text: str, first_number: int) -> tuple[list[str], Sequence[int]]:
 
 
 class _Reader:
-    def __init__(self, patterns: Sequence[CustomPattern]) -> None:
+    def __init__(self, patterns: Sequence[CustomPattern], may_skim: bool) -> None:
         self._patterns = patterns
         self._rules: dict[bytes, tuple[Rule, ...]] = {}
         self._findings: dict[tuple[object, ...], Finding | None] = {}
         self._cached_characters = 0
+        self._readings_left = CLOSE_READINGS if may_skim else inf
+        self._precedents: dict[tuple[object, ...], Finding] = {}
 
     def read(self, lines: list[str]) -> Iterator[tuple[int, Finding]]:
         lower = "\n".join(lines).lower()
@@ -116,11 +126,26 @@ class _Reader:
             numbers = [tuple(rule.regex.findall(line.lower())) for rule in rules if rule.reads_digits]
             key = (shapes[index], *numbers)
             if key not in self._findings:
-                self._findings[key] = read_line(line, rules)
+                self._findings[key] = self._read(line, rules)
                 self._cached_characters += len(line)
             if finding := self._findings[key]:
                 found[index] = finding
         return found
+
+    def _read(self, line: str, rules: tuple[Rule, ...]) -> Finding | None:
+        self._readings_left -= 1
+        if self._readings_left > 0:
+            return read_line(line, rules)
+        kinds = [
+            tuple(map(rule.read, rule.regex.finditer(line.lower()))) for rule in rules if rule.has_reader
+        ]
+        key = (rules, *kinds)
+        if key in self._precedents:
+            return self._precedents[key]
+        finding = read_line(line, rules)
+        if finding and len(self._precedents) < CLOSE_READINGS:
+            self._precedents[key] = finding
+        return finding
 
     def _learn(self, shapes: set[bytes]) -> None:
         """Work out which rules match each shape that has not been seen."""

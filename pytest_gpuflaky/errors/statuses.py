@@ -26,8 +26,11 @@ _RUNTIME_WORDS: tuple[tuple[Category, tuple[str, ...]], ...] = (
     ("setup", ("binary", "version", "permissions")),
 )
 
-_NCCL_TROUBLE = ("fail", "error", "closed", "refused", "timed out", "duplicate gpu", "truncated", "no socket")
-_NCCL_OPTIONAL = ("libibverbs", "plugin", "libnvidia-ml")
+_NCCL_TROUBLE = (
+    "fail", "error", "closed", "refused", "timed out", "duplicate gpu", "truncated", "no socket", "invalid",
+    "got completion", "could not", "unreachable", "mismatch", "reset by peer", "no route", "broken pipe",
+)  # fmt: skip
+_NCCL_OPTIONAL = ("libibverbs", "plugin", "libnvidia-ml", "non-fatal", "using default", "disabling")
 
 # CANN's rt_error_codes.h and acl_base.h. The first digit tells whose fault it is: 1 the caller's, 2 the
 # environment's, 5 the device's or the runtime's.
@@ -125,7 +128,7 @@ def xid(number: str) -> Kind | None:
 def ascend_call(rest: str) -> Kind | None:
     """What follows the name of an AscendCL call."""
     for number in re.finditer(r"\b\d{6}\b", rest, re.ASCII):
-        if re.search(r"(?:failed|code|ret|result)[a-z ,.:=\[]{0,24}$", rest[: number.start()][-32:]):
+        if re.search(r"(?:failed|code|ret|result|error)[a-z ,.:=\[]{0,24}$", rest[: number.start()][-32:]):
             return ascend_number(number[0])
     return None
 
@@ -134,7 +137,7 @@ def ascend_number(number: str) -> Kind | None:
     for name, codes in _ASCEND_CODES.items():
         if int(number) in codes:
             return NAMED[name]
-    if number[1:3] == "61":
+    if number[1:3] == "61" and number[0] != "1":
         return NAMED["ASCEND_OPERATOR_ERROR"]
     general = {"1": "GPU_INVALID_USE", "2": "GPU_INIT_FAILED", "5": "GPU_KERNEL_FAILED"}.get(number[0])
     return NAMED[general] if general else None

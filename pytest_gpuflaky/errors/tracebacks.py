@@ -1,11 +1,18 @@
 """What only the neighbouring lines can tell: that a line is source, a diff, or an error that was handled."""
 
+import re
 from collections.abc import Iterator
 
 from pytest_gpuflaky.errors.mentions import body_of, exception_named, statement_of
 
 _HANDLING = "during handling of the above exception"
 _LONGEST_MESSAGE = 12
+_UNCAUGHT = r"(instance of '(?:thrust::[\w:]{1,60}|[\w:]{0,60}(?i:cuda_?error))')(\n.{0,200}?what\(\):)"
+
+
+def with_thrown_types(text: str) -> str:
+    """With the type of a GPU library's uncaught C++ exception moved to the line that has its message."""
+    return re.sub(_UNCAUGHT, r"\2 \1:", text) if "what():" in text else text
 
 
 def listed_source(lines: list[str]) -> set[int]:

@@ -57,7 +57,12 @@ def logs():
     yield "every library's messages", 60, stamped(endless(lambda chance: chance.choice(cases)))
     yield "one line of near-matches", 20, endless(lambda chance: f"{word(chance)} {NEAR_MATCHES}")
     yield "one line of 'CUDA error '", 20, endless(lambda _: "CUDA error " * 100)
-    yield "every line a fault, in other words each time", 10, endless(lambda c: f"{word(c)}: {FAULT}\n")
+    yield "every line a fault, in other words each time", 60, endless(lambda c: f"{word(c)}: {FAULT}\n")
+    yield (
+        "every line a mention, in other words each time",
+        60,
+        endless(lambda c: f"    raise {word(c)}({FAULT!r})\n"),
+    )
     yield "empty lines", 60, endless(lambda _: "\n" * 1000)
 
 

@@ -132,6 +132,15 @@ def test_lines_that_differ_only_in_digits_keep_their_own_codes():
     assert [(number, finding.error.code) for number, finding in found] == [(1, 700), (3, 709), (4, 700)]
 
 
+def test_skimming_keeps_counts_and_still_finds_each_new_error(monkeypatch):
+    monkeypatch.setattr("pytest_gpuflaky.errors.scanning.CLOSE_READINGS", 5)
+    lines = [f"{letter * 3}: {FAULT}" for letter in "abcdefghijkl"]
+    lines += ['    raise Bad("CUDA out of memory")', "a: CUDA error 709", "b: CUDA error 716"]
+    lines += ["c: cudaErrorAssert", "d: cudaErrorInvalidPc"]
+    found = [finding.error.code for _, finding in scan(["\n".join(lines)], may_skim=True)]
+    assert found == [700] * 12 + [709, 716, 710, 718]
+
+
 @pytest.mark.parametrize("filler", ["word ", "a line\n"])
 @pytest.mark.parametrize("offset", [-40, -10, 0, 3500 - BLOCK_SIZE - 30])
 def test_an_error_is_found_once_wherever_the_input_is_cut(filler, offset):
