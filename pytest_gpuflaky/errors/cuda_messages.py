@@ -107,7 +107,7 @@ def _description(text: str, code: int, unmistakable: bool) -> Rule:
     if not pattern.replace(" ", "").isalpha():
         pattern = "".join("\\d" if c.isdigit() else "\\" + c if c in "()." else c for c in pattern)
     head, shortened, tail = BY_CODE[code].description.lower().partition(text)
-    if shortened and (head or tail) and text != BY_CODE[code].description:
+    if code in _UNMISTAKABLE and shortened and text != BY_CODE[code].description:
         # One rule is enough where the whole description is there.
         pattern += f"(?!(?<={re.escape(head + text)}){re.escape(tail)})"
     if unmistakable:
@@ -164,6 +164,7 @@ CUDA_RULES = (
     Rule(r"\] call to cu(?<=\[(\d\d\d)\] call to cu)", modern_number, Evidence.NUMBER),
     Rule(r"cudasuccess([^\n]{0,200})", failed_runtime_check, Evidence.NUMBER),
     Rule(r"cuda_success([^\n]{0,200})", failed_driver_check, Evidence.NUMBER),
+    Rule(r"hipsuccess([^\n]{0,200})", failed_driver_check, Evidence.NUMBER),
     Rule("cuda_?success", "GPU_KERNEL_FAILED", after=FAILED_CHECK),
     Rule("hipsuccess", "GPU_KERNEL_FAILED", after=FAILED_CHECK),
     # An exception that names no error in the table. Far into a line, its words may merely have been cut off.

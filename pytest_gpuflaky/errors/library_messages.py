@@ -112,6 +112,7 @@ PYTHON_KERNEL_LIBRARIES = (
     Rule(r"out of resource: (?:shared memory|threads|registers|tensor memory), req", "GPU_OUT_OF_RESOURCES"),
     Rule(r"active drivers \(\[\]\)\. there should only be one", "GPU_NOT_FOUND"),
     Rule(r"failed to allocate \d+ bytes (?:on device '?|with )cuda", 2),
+    Rule("warp cuda error: [a-z]", "GPU_KERNEL_FAILED"),
     Rule("cuda graph capture failed", "GPU_INVALID_USE"),
     Rule(r"error launching kernel: \S+ on device cuda", "GPU_KERNEL_FAILED"),
 )
@@ -139,6 +140,8 @@ OTHER_CUDA_PROGRAMS = (
     Rule("out of gpu memory", "GPU_OUT_OF_MEMORY"),
     Rule("gpu out of memory", "GPU_OUT_OF_MEMORY"),
     Rule("cudamalloc failed", 2),
+    Rule("cuda failed to initiali[sz]e", "GPU_INIT_FAILED"),
+    Rule("failed to initiali[sz]e cuda(?:[.:!]|$| driver| runtime| context)", "GPU_INIT_FAILED"),
     Rule(r"cuda(?:uvm)? memory space failed to allocate", 2),
     Rule(r"memory allocation (?:failed|failure|error)", "GPU_OUT_OF_MEMORY", after=r"\b(?:cuda|gpu|hip) $"),
     Rule("memory allocation failed out of memory", 2),
@@ -169,6 +172,7 @@ MATH_LIBRARIES = (
         Rule(f"when calling `{library}", f"{library.upper()}_ERROR", after="error")
         for library in ("cublas", "cusolver", "cusparse")
     ),
+    Rule(r"miopen\(hip\): error ", "MIOPEN_ERROR"),
     Rule("cutlass" + _FAILED, "CUTLASS_ERROR"),
     Rule(r"skcuda\.cublas\.cublas[a-z]+$", "CUBLAS_ERROR"),
     Rule("rocblas" + _FAILED, "ROCBLAS_ERROR"),
@@ -190,7 +194,8 @@ COLLECTIVES = (
     Rule("rccl" + _FAILED, "NCCL_ERROR"),
     Rule(r"nccl(?:comm|all|group|send|recv|broadcast|reduce)\w*(?:\([^\n]{0,200}\))? failed", "NCCL_ERROR"),
     Rule("unhandled (?:cuda|system) error", "NCCL_ERROR", after="[nr]ccl"),
-    Rule("is setting up nccl communicator and retrieving", "NCCL_ERROR"),
+    Rule("is setting up nccl communicator and", "NCCL_ERROR"),
+    Rule("is setting up hccl communicator and", "HCCL_ERROR"),
     Rule(r"nccl(?:unhandledcuda|system|internal|remote)error\b", "NCCL_ERROR"),
     Rule(r"ncclinvalid(?:argument|usage)\b", "NCCL_ERROR"),
     Rule(r"nccl_error_(?:unhandled|system|internal|invalid|remote)", "NCCL_ERROR"),
@@ -215,7 +220,7 @@ COLLECTIVES = (
     Rule("heartbeat monitor timed out", "COLLECTIVE_TIMEOUT", after="nccl"),
     Rule(r"worknccl\([^\n]{0,200}before timing out", "COLLECTIVE_TIMEOUT"),
     Rule(r"ei\d{4}(?::|\[pid|\): )", "HCCL_ERROR"),
-    Rule(r"hccl(?:comm|all|broadcast|reduce|send|recv)\w*(?:\([^\n]{0,200}\))? failed", "HCCL_ERROR"),
+    Rule(r"hccl(?:comm|all|broadcast|reduce|send|recv)\w*(?:\([^\n]{0,200}\))? fail", "HCCL_ERROR"),
     Rule("hccl" + _FAILED, "HCCL_ERROR"),
     Rule(r"hccl_e_[a-z]", "HCCL_ERROR"),
     Rule("failed to initialize the hccp process", "HCCL_ERROR"),

@@ -60,6 +60,11 @@ def test_every_cuda_error_by_name_description_and_number():
         assert {text: answer_for(text) for text in texts} == dict.fromkeys(texts, (code, kind.category))
 
 
+@pytest.mark.parametrize("code", [35, 100, 209, 214, 700, 702, 710, 715, 719])
+def test_a_description_that_only_cuda_prints_needs_no_announcement(code):
+    assert classify(f"step 3: {BY_CODE[code].description}").code == code
+
+
 @pytest.mark.parametrize(("old", "new"), [(77, 700), (59, 710), (30, 999), (11, 1), (74, 716), (6, 702)])
 def test_numbers_from_before_cuda_10_1(old, new):
     assert classify(f"cuda runtime error ({old})").code == new
