@@ -33,7 +33,7 @@ def data_files(suite):
 
 
 @pytest.mark.parametrize(
-    "arguments", [["--cov-branch"], ["--gpuflaky-start=spawn"], ["-p", "xdist", "-n2"]], ids=" ".join
+    "arguments", [["--cov-branch", "--gpuflaky-start=spawn"], ["-p", "xdist", "-n2"]], ids=" ".join
 )
 def test_pytest_cov(covered, arguments):
     suite = covered.faulty

@@ -124,7 +124,9 @@ def test_rerunfailures_keeps_ordinary_failures_and_leaves_gpu_errors(twins):
     assert result.counts == {"passed": 4, "failed": 1, "rerun": 5}
     assert [twins.faulty.calls(name) for name in ("theirs", "ours", "fails")] == [2, 3, 3]
     assert twins.flaky == ["test_faults", "test_theirs_then_ours"]
-    assert twins.faulty.junit_outcomes() == twins.healthy.junit_outcomes()
+    # Some versions of that plugin list each rerun too.
+    healthy, faulty = ({name: outcome for _, name, outcome in suite.junit_outcomes()} for suite in twins)
+    assert faulty == healthy
 
 
 @pytest.mark.parametrize("mode", ["restart", "observe"])
@@ -138,7 +140,21 @@ def test_rerunfailures_cannot_turn_a_race_green(suite, mode):
     assert suite.calls("race") == (4 if mode == "restart" else 1)
 
 
-def test_all_of_them_at_once(mixed):
+def test_dependency_remembers_tests_from_before_a_restart(twins):
+    twins.write_tests("""
+        @pytest.mark.dependency()
+        def test_prepares(): pass
+        def test_faults(): hiccups.fault()
+        @pytest.mark.dependency(depends=["test_prepares"])
+        def test_fails(): assert 0
+    """)
+    assert twins.pytest(*load("pytest_dependency")).counts == {"passed": 2, "failed": 1}
+
+
+def test_all_of_them_at_once_with_warm_starts(mixed):
+    load("pytest_cov", "pytest_html", "pytest_randomly", "pytest_rerunfailures", "pytest_timeout")
+    mixed.write("torch.py", "")
+    mixed.write("conftest.py", "import torch")
     arguments = "--cov=. --html=report.html --timeout=200 --reruns=1 -p no:cacheprovider --randomly-seed=1"
     mixed.pytest(*arguments.split(), "--junitxml=junit.xml", autoload=True)
     assert mixed.faulty.junit_outcomes() == mixed.healthy.junit_outcomes()

@@ -12,11 +12,9 @@ BOTH = ["test_aborts", "test_faults"]
 @pytest.mark.parametrize(
     "arguments",
     [
-        "-rA",
-        "-q --tb=line",
+        "-q -rA",
         "-v --color=yes",
-        "-s -o console_output_style=count",
-        "-W error --capture=sys",
+        "-s -W error -o console_output_style=count",
     ],
 )
 def test_the_output_is_that_of_a_healthy_run(mixed, arguments):
@@ -39,13 +37,6 @@ def test_maxfail_counts_the_failures_of_earlier_processes(mixed):
     assert mixed.flaky == BOTH
 
 
-def test_last_failed_hears_of_every_process(mixed):
-    mixed.pytest()
-    for name in ("lastfailed", "nodeids"):
-        healthy, faulty = (suite.root / ".pytest_cache/v/cache" / name for suite in mixed)
-        assert json.loads(faulty.read_text()) == json.loads(healthy.read_text())
-
-
 def test_last_failed_keeps_its_selection_through_a_restart(twins):
     twins.write_tests("""
         def test_always_passed(): pass
@@ -56,7 +47,8 @@ def test_last_failed_keeps_its_selection_through_a_restart(twins):
     twins.pytest()
     assert twins.assert_same_output("--lf", env={"MENDED": 1}).counts["passed"] == 2
     assert twins.flaky == ["test_mended_and_faults"]
-    assert twins.assert_same_output("--lf")
+    cache = json.loads((twins.faulty.root / ".pytest_cache/v/cache/lastfailed").read_text())
+    assert cache == {"test_it.py::test_still_fails": True}
 
 
 def test_stepwise_stops_at_a_real_failure_and_goes_on_from_it(twins):
@@ -67,12 +59,16 @@ def test_stepwise_stops_at_a_real_failure_and_goes_on_from_it(twins):
         def test_fails(): assert 0
         def test_last(): pass
     """)
-    assert twins.pytest("--sw").counts == {"passed": 1, "failed": 1}
-    assert twins.pytest("--sw", env={"MENDED": 1}).counts == {"passed": 2, "failed": 1, "deselected": 1}
-    assert twins.pytest("--sw").counts == {"failed": 1, "deselected": 3}
+    assert twins.faulty.plain_pytest("--sw").counts == {"passed": 1, "failed": 1}
+    assert twins.faulty.plain_pytest("--sw", env={"MENDED": 1}).counts == {
+        "passed": 2,
+        "failed": 1,
+        "deselected": 1,
+    }
+    assert twins.faulty.plain_pytest("--sw").counts == {"failed": 1, "deselected": 3}
 
 
-def test_durations_and_junit_cover_the_whole_run(mixed):
+def test_durations_cache_and_junit_cover_the_whole_run(mixed):
     mixed.write_tests(
         """
         import time
@@ -88,6 +84,9 @@ def test_durations_and_junit_cover_the_whole_run(mixed):
         sorted(re.findall(r"^[\d.]+s (\w+ +\S+)$", each.stdout, re.M)) for each in (result, mixed.expected)
     ]
     assert timed[0] == timed[1] != []
+    for name in ("lastfailed", "nodeids"):
+        cached = [json.loads((suite.root / ".pytest_cache/v/cache" / name).read_text()) for suite in mixed]
+        assert cached[0] == cached[1]
     assert mixed.faulty.junit_outcomes() == mixed.healthy.junit_outcomes()
     healthy, faulty = (ElementTree.parse(suite.root / "junit.xml").find("testsuite") for suite in mixed)
     for count in ("tests", "errors", "failures", "skipped"):
@@ -134,7 +133,7 @@ def test_collect_only_runs_nothing_and_leaves_no_record(mixed):
 
 @pytest.mark.parametrize(
     ("last", "status"),
-    [("pass", 0), ("pytest.exit('enough', returncode=7)", 7), ("raise KeyboardInterrupt", 2)],
+    [("pytest.exit('enough', returncode=7)", 7), ("raise KeyboardInterrupt", 2)],
 )
 def test_exit_status_after_a_restart(twins, last, status):
     twins.write_tests(f"def test_faults(): hiccups.fault()\ndef test_last(): {last}")

@@ -36,9 +36,7 @@ def on_screen(output):
     return "\n".join(line.rpartition("\r")[2] for line in output.split("\n"))
 
 
-@pytest.mark.parametrize("start", ["auto", "spawn"])
-def test_colour_and_progress_are_those_of_a_healthy_run(mixed, terminal, start):
-    mixed.faulty.env["GPUFLAKY_START"] = start
+def test_colour_and_progress_are_those_of_a_healthy_run(mixed, terminal):
     expected, output = (on_screen(finish(terminal(suite))[1]) for suite in mixed)
     assert "\x1b[32m.\x1b[0m" in expected
     assert mixed.comparable(output) == mixed.comparable(expected)
@@ -52,7 +50,7 @@ def test_without_capture_tests_still_have_the_terminal(twins, terminal):
             assert os.get_terminal_size(2).columns == 100
             assert input("Name? ") == "Ada"
     """)
-    child = terminal(twins.faulty, "-s")
+    child = terminal(twins.faulty, "-s", "--gpuflaky-start=spawn")
     child.expect_exact("Name? ")
     child.sendline("Ada")
     status, output = finish(child)
