@@ -91,7 +91,8 @@ _NOT_BEFORE = {
     999: r"| \(\d+\)",  # TensorFlow prints "UNKNOWN ERROR (303)" when the driver cannot name a code.
 }
 _JUST_ANNOUNCED = (
-    r"(?:(?:cuda|hip)[a-z ]{0,9}(?:error|failure)|\bcu(?:module|link|library)\w+ failed)[^a-z]*$"
+    r"(?:(?:cuda|hip)[a-z ]{0,9}(?:error|failure)|\bcu(?:module|link|library)\w+ failed"
+    r"|\[(?:cuda|hip)\]|cuda (?:runtime|driver))[^a-z]*$"
 )
 # A small number before a noun is a count, as in "returned 4 devices".
 _NUMBER = r"(\d\d\d|\d\d?(?! (?!at |in |on |wh|during|from|detected|occurred)[a-z]))(?![\w%]|[.,:/-]\d| ms\b)"
@@ -143,7 +144,7 @@ CUDA_RULES = (
     *(Rule(text + _IN_A_CALL, code, Evidence.DESCRIPTION) for text, code in _PLACED_DESCRIPTIONS.items()),
     _number(
         r"cuda(?:(?:[ _]?(?:runtime|driver|api|rt|kernel|call|launch|initialization|execution|init))*"
-        r"[ _]?(?:error(?:_t)?|err|failure|failed)(?: (?:in|at) \S{1,120}:(?= )| at \S{1,120})?"
+        r"[ _]?(?:error(?:_t)?|err|failure|failed)(?: (?:in|at) (?:line )?\S{1,120}:(?= )| at \S{1,120})?"
         rf"|[a-z]{_FAILED}){_FILLER}"
     ),
     _number(rf"hip(?: runtime| api)? ?(?:error(?:_t)?|failure){_FILLER}", modern=True),

@@ -21,12 +21,15 @@ _SPELT_OUT = (
 )
 _CUDA_LIBRARIES = ("cublas", "cudnn", "cufft", "curand", "cusolver", "cusparse")
 _FAILED_CHECK_OR_EXCEPTION = FAILED_CHECK + r"|runtimeerror: cu\w+ error: $"
+_NOT_CREATED = r"(?:failed to|could not|unable to|cannot) (?:create|initialize) (?:an? |the )?$"
 _FFT = (
     "(?:invalid_(?:plan|type|value|size|device)|(?:alloc|exec|setup)_failed|(?:internal|parse|license)_error"
     "|unaligned_data|incomplete_parameter_list|no_workspace|not_(?:implemented|supported)|missing_dependency"
     "|nv[a-z]+_failure)"
 )
 _DEVICE_MEMORY = r"(?:[\d.,]+ ?\w+ (?:of )?)?(?:(?:cuda|gpu|device) memory|memory on (?:the )?(?:cuda|gpu))"
+_GPU_OBJECT = r"(?:on |the ){0,2}(?:cuda|gpu|hip|rocm) (?:kernel|stream|event|context|graph)"
+_RAISED = r"[a-z](?:error|exception): $"
 _STATUS_LIBRARIES = (
     "cublas cudnn cusolver cusparse curand cutensor cutensornet custatevec cudss nvjpeg "
     "hipblas hipsolver hipsparse hiprand rocblas rocsparse rocfft rocrand"
@@ -63,6 +66,7 @@ PYTORCH = (
 )
 PADDLE = (
     Rule("out of memory error on gpu", 2),
+    Rule("cannot use gpu because there is no gpu detected", "GPU_NOT_FOUND"),
     Rule("enforce allocating <= available failed", "GPU_OUT_OF_MEMORY"),
     Rule(r"cannot (?:allocate|malloc) [\d.]+ ?\w+ (?:memory on gpu|gpu memory)", 2),
     Rule(r"assertion (?P<detail>`[^\n]{1,200}?`) failed", 710, after=r"error: \S+\.(?:cuh?|cu\.h|h):\d+ $"),
@@ -85,6 +89,9 @@ XLA_AND_TENSORFLOW = (
     Rule("no supported devices found for platform (?:cuda|rocm)", "GPU_NOT_FOUND"),
     Rule(r"unexpected event status: \d", "GPU_KERNEL_FAILED"),
     Rule("gpu sync failed", "GPU_KERNEL_FAILED"),
+    Rule("memcpy failed", "GPU_KERNEL_FAILED", after=r"(?:gpu->[cg]pu|cpu->gpu) $"),
+    Rule("failed to complete all kernels launched on stream", "GPU_KERNEL_FAILED"),
+    Rule(r"custom call 'xla\.gpu\.cublas[\w.]*' failed", "CUBLAS_ERROR"),
     Rule(r"blas \w{1,30} launch failed", "CUBLAS_ERROR"),
     Rule("attempting to perform blas operation using streamexecutor without blas", "CUBLAS_ERROR"),
     Rule("failed to (?:create|initialize) (?:cublas|blas support)", "CUBLAS_ERROR"),
@@ -97,7 +104,6 @@ XLA_AND_TENSORFLOW = (
     Rule("loaded runtime cudnn library: ", "GPU_VERSION_MISMATCH"),
     Rule("failed to (?:create|make) cufft", "CUFFT_ERROR"),
     Rule("failed to (?:enqueue|launch) [a-z ]{0,30}(?:convolution|pooling) on stream", "CUDNN_ERROR"),
-    Rule("could not create cudnn handle", "CUDNN_ERROR"),
     Rule("no blas support for stream", "CUBLAS_ERROR"),
     Rule("fft failed : type=", "CUFFT_ERROR"),
     Rule("cusolver allocation failed", "GPU_OUT_OF_MEMORY"),
@@ -122,6 +128,8 @@ RAPIDS_AND_INFERENCE = (
     Rule("rmm::(?:out_of_memory|bad_alloc)'", 2),
     Rule("maximum pool size exceeded", 2, after="rmm"),
     Rule("rmm_error_out_of_memory", 2),
+    Rule("on startup is less than desired gpu memory utilization", "GPU_OUT_OF_MEMORY"),
+    Rule("no available memory for the cache blocks", "GPU_OUT_OF_MEMORY"),
     Rule(r"memory allocation error on worker", 2),
     Rule("no visible gpu is found", "GPU_NOT_FOUND", after="error|check failed"),
     Rule(
@@ -140,6 +148,10 @@ OTHER_CUDA_PROGRAMS = (
     Rule("out of gpu memory", "GPU_OUT_OF_MEMORY"),
     Rule("gpu out of memory", "GPU_OUT_OF_MEMORY"),
     Rule("cudamalloc failed", 2),
+    Rule(rf"failed to (?:launch|synchronize|record) {_GPU_OBJECT}", "GPU_KERNEL_FAILED"),
+    Rule(rf"error (?:launching|synchronizing|recording) {_GPU_OBJECT}", "GPU_KERNEL_FAILED"),
+    Rule(r"not enough (?:free )?gpu memory", "GPU_OUT_OF_MEMORY", after=_RAISED),
+    Rule(r"insufficient (?:free )?gpu memory", "GPU_OUT_OF_MEMORY", after=_RAISED),
     Rule("cuda failed to initiali[sz]e", "GPU_INIT_FAILED"),
     Rule("failed to initiali[sz]e cuda(?:[.:!]|$| driver| runtime| context)", "GPU_INIT_FAILED"),
     Rule(r"cuda(?:uvm)? memory space failed to allocate", 2),
@@ -173,6 +185,10 @@ MATH_LIBRARIES = (
         for library in ("cublas", "cusolver", "cusparse")
     ),
     Rule(r"miopen\(hip\): error ", "MIOPEN_ERROR"),
+    *(
+        Rule(f"{library}(?:dn|lt)? (?:handle|plan)", f"{library.upper()}_ERROR", after=_NOT_CREATED)
+        for library in _CUDA_LIBRARIES
+    ),
     Rule("cutlass" + _FAILED, "CUTLASS_ERROR"),
     Rule(r"skcuda\.cublas\.cublas[a-z]+$", "CUBLAS_ERROR"),
     Rule("rocblas" + _FAILED, "ROCBLAS_ERROR"),
@@ -231,6 +247,10 @@ COLLECTIVES = (
     Rule(r"flagcx(?:invalid(?:argument|usage)|notsupported)\b", "FLAGCX_ERROR"),
     Rule(r"flagcx warn ([^\n]{0,200})", statuses.flagcx_warning),
     Rule(r"oneccl: \S+ [^\n]{0,80}exception", "ONECCL_ERROR"),
+    Rule(
+        r"deepep (?:timeout (?:check|for)|error: timeout|(?:dispatch|combine) [\w ]{1,30}timeout)",
+        "COLLECTIVE_TIMEOUT",
+    ),
     Rule(r"ccl_error\|", "ONECCL_ERROR"),
     Rule(r"nvshmem[^\n]{0,200}non-zero status: \d", "NVSHMEM_ERROR"),
     Rule(r"help-mpi-(?:common|accelerator)-cuda\.txt / \w+ failed", "MPI_CUDA_ERROR"),
@@ -289,6 +309,8 @@ ROCM = (
     Rule(r"device-side assertion (?P<detail>`[^\n]{1,200}?') failed", 710),
     Rule(r"page fault \(src_id", "ROCM_QUEUE_ERROR", after="amdgpu"),
     Rule(r"ring \w+(?:\.\d)* timeout, signaled", "GPU_HANG", after="amdgpu"),
+    Rule("mes failed to respon", "GPU_HANG", after="amdgpu"),
+    Rule("device lost from bus", "GPU_LOST", after="amdgpu"),
     Rule("gpu reset begin", "GPU_HANG", after="amdgpu"),
 )
 ASCEND = (
@@ -329,6 +351,7 @@ INTEL_XPU = (
     Rule("xpu out of memory", "GPU_OUT_OF_MEMORY"),
     Rule(r"ur_result_error_\w{1,60}", statuses.runtime_status, Evidence.NAME),
     Rule(r"ze_result_error_\w{1,60}", statuses.runtime_status, Evidence.NAME),
+    Rule("cl_out_of_resources", "GPU_OUT_OF_MEMORY", after="native api returns"),
     Rule(r"pi_error_\w{1,60}", statuses.runtime_status, Evidence.NAME, after=r"\($"),
 )
 
