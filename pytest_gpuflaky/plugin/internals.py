@@ -10,7 +10,7 @@ import sys
 import time
 import traceback
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -94,26 +94,6 @@ def has_fixtures(plugin: object) -> bool:
     from _pytest.fixtures import getfixturemarker
 
     return any(getfixturemarker(inspect.getattr_static(plugin, name, None)) for name in dir(plugin))
-
-
-def run_listening_session(
-    config: pytest.Config, listeners: list[object], status: int, replay: Callable[[pytest.Session], None]
-) -> int:
-    """A silent session in which only `listeners`, and the reporter whose `stats` they read, hear anything."""
-    from _pytest.main import wrap_session
-
-    manager = config.pluginmanager
-    essential = {"terminal", "main", "runner", "fixtures", "mark", "pytestconfig"}
-    for name, plugin in manager.list_name_plugin():
-        if plugin is not None and plugin is not manager and name not in essential and plugin not in listeners:
-            manager.unregister(plugin)
-
-    def listen(config: pytest.Config, session: pytest.Session) -> int:
-        replay(session)
-        return status
-
-    with contextlib.redirect_stdout(_Nowhere()):
-        return wrap_session(config, listen)
 
 
 def project_options(config: pytest.Config) -> dict[str, bool]:
