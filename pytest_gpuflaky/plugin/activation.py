@@ -157,12 +157,14 @@ class Activation:
         if process is not None:
             succession = Succession(process, running, self._warm)
             config.pluginmanager.register(succession, "gpuflaky-succession")
+            if process.job.plan.journal_copy:
+                running.detail = "the tests do not share memory with the caller of pytest.main()"
         running.register()
         if not given and _wants_workers(config.option):
             from pytest_gpuflaky.plugin.distributing import Distributing
 
             restart = self._why_observe(warden.settings, config.option) is None
-            running.mode = "restart" if restart else "observe"
+            running.mode, running.detail = ("restart", "") if restart else ("observe", running.detail)
             config.pluginmanager.register(Distributing(warden, running, restart), "gpuflaky-distributing")
 
     def _observer(self, given: dict[str, Any]) -> Warden:

@@ -40,7 +40,7 @@ class Running:
 
     def pytest_report_header(self) -> str:
         settings, count = self._settings, self.quarantining.entry_count
-        parts = [f"observe mode ({self.detail})" if self.mode == "observe" else "restart mode"]
+        parts = [f"{self.mode} mode" + f" ({self.detail})" * bool(self.detail)]
         if self.mode == "restart":
             parts.append(f"retries {settings.retries}")
         if settings.timeout and self.mode == "restart":

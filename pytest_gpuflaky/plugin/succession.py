@@ -11,6 +11,7 @@ import pytest
 
 from pytest_gpuflaky.plugin import internals, replay
 from pytest_gpuflaky.plugin.coverage_data import merge_coverage
+from pytest_gpuflaky.plugin.dependencies import Dependencies
 from pytest_gpuflaky.plugin.narrowing import Narrowing
 from pytest_gpuflaky.plugin.packing import pack, unpack
 from pytest_gpuflaky.plugin.running import Running
@@ -35,12 +36,14 @@ class Succession:
         self._unhealthy_collection: dict[str, pytest.CollectReport] = {}
         self._selection: list[pytest.Item] | None = None
         self._narrowing: Narrowing | None = None
+        self._dependencies: Dependencies | None = None
         self._resumed = False
         self._replay: replay.Replay | None = None
         vars(self._config.option).update(process.carried.get("options", {}))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionstart(self) -> Generator[None]:
+        self._dependencies = Dependencies.install(self._process)
         self._take_up_job()
         if self._warm is not None:
             self._warm.on_adoption = self._take_up_job
@@ -69,12 +72,16 @@ class Succession:
             )
             os.makedirs(folder, exist_ok=True)
             internals.set_basetemp(self._config, Path(folder + apart))
-        if isinstance(task, Retry) and task.narrow and not any("::" in arg for arg in self._config.args):
+        if isinstance(task, Retry) and task.narrow and not self._needs_every_item():
             selection = self._frozen()
             self._narrowing = Narrowing(
                 process, [selection[index] for index in (*task.companions, task.index)]
             )
             self._config.pluginmanager.register(self._narrowing)
+
+    def _needs_every_item(self) -> bool:
+        named = any("::" in argument for argument in self._config.args)
+        return named or bool(self._dependencies and self._dependencies.positions)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> bool | None:
@@ -158,6 +165,8 @@ class Succession:
             for match, entry in zip(matches, frozen, strict=True)
         ]
         session.testscollected = len(frozen)
+        if self._dependencies is not None:
+            self._dependencies.restore(matches)
         self._running.quarantining.collected = process.carried.get("collected", 0)
         if not process.job.plan.xdist:
             for report in unpack(process.carried.get("collection", b""))[0]:
@@ -185,6 +194,8 @@ class Succession:
             self._decline("its parameters were different in the new process")
         if self._narrowing is not None and match.item.get_closest_marker("skip"):
             self._decline("it was marked to be skipped")
+        if self._dependencies is not None and self._dependencies.positions:
+            self._dependencies.restore(self._pool.find(frozen, [False] * len(frozen)))
         session.items = [each.item for each in (*companions, match) if isinstance(each, Match)]
         process.streams.unhush()
         process.prepare_for_tests(session.items, wanted)

@@ -45,6 +45,12 @@ def host(twins):
     return run
 
 
+def test_the_header_says_that_the_tests_run_elsewhere(suite):
+    suite.write_tests("def test_it(): pass")
+    result = suite.run(sys.executable, "-c", "import pytest; pytest.main(['-p', 'pytest_gpuflaky'])")
+    assert "gpuflaky: restart mode (the tests do not share memory with the caller" in result.stdout
+
+
 def test_without_plugin_objects_and_called_twice(host):
     result = host("""
         print("before")

@@ -140,15 +140,22 @@ def test_rerunfailures_cannot_turn_a_race_green(suite, mode):
     assert suite.calls("race") == (4 if mode == "restart" else 1)
 
 
-def test_dependency_remembers_tests_from_before_a_restart(twins):
+@pytest.mark.parametrize("workers", [(), ("-p", "xdist", "-n1")], ids=["alone", "xdist"])
+def test_dependency_remembers_tests_from_before_a_restart(twins, workers):
     twins.write_tests("""
         @pytest.mark.dependency()
         def test_prepares(): pass
-        def test_faults(): hiccups.fault()
+        @pytest.mark.dependency(name="broken")
+        def test_breaks(): assert 0
         @pytest.mark.dependency(depends=["test_prepares"])
+        def test_faults(): hiccups.fault()
+        @pytest.mark.dependency(depends=["test_prepares", "test_faults"])
         def test_fails(): assert 0
+        @pytest.mark.dependency(depends=["broken"])
+        def test_skipped(): pass
     """)
-    assert twins.pytest(*load("pytest_dependency")).counts == {"passed": 2, "failed": 1}
+    result = twins.pytest(*load("pytest_dependency"), *workers)
+    assert (result.counts, twins.flaky) == ({"passed": 2, "failed": 2, "skipped": 1}, ["test_faults"])
 
 
 def test_all_of_them_at_once_with_warm_starts(mixed):
