@@ -5,9 +5,8 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from pytest_gpuflaky.options import OPTIONS, Option
 from pytest_gpuflaky.problems import InputError
@@ -21,8 +20,7 @@ StartMethod = Literal["auto", "cold", "spawn"]
 OTHER_VARIABLES = ("GPUFLAKY_TOKEN",)
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     root: Path
     registry: Path
     history: Path | None

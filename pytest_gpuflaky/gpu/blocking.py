@@ -58,7 +58,7 @@ class BlockingWatch:
     def _watching(self, change: Callable[..., None]) -> Callable[..., None]:
         @wraps(change)
         def watched(name: Any, /, *value: Any) -> None:
-            if isinstance(name, str | bytes) and name in _NAMES:
+            if name in _NAMES:
                 self.touched = True
                 self.in_force()
             change(name, *value)

@@ -82,6 +82,7 @@ class _Contexts:
     def __init__(self, cuda: CDLL) -> None:
         self._cuda = cuda
         self._is_capturing = getattr(cuda, "cuStreamIsCapturing", None)
+        self._devices = range(0)
         self._primaries: dict[int, int | None] = {}
         self._used: set[int] = set()
         self._destroyed: Ruin | None = None
@@ -90,19 +91,23 @@ class _Contexts:
         self._to_flags = byref(c_uint())
 
     def check(self) -> Ruin | None:
-        if self._cuda.cuDeviceGetCount(self._to_number):
-            return None
-        devices = range(self._number.value)
+        if not self._devices:
+            if self._cuda.cuDeviceGetCount(self._to_number):
+                return None
+            self._devices = range(self._number.value)
+        devices = self._devices
         current = None if self._cuda.cuCtxGetCurrent(self._to_context) else self._context.value
         current_is_primary = False
         for device in devices:
-            if not self._is_active(device):
-                continue
-            self._used.add(device)
             if current and self._primaries.get(device) == current:
                 code = self._synchronize()
-            else:
+                if code and not self._is_active(device):
+                    continue
+            elif self._is_active(device):
+                self._used.add(device)
                 code = self._synchronize_primary(device)
+            else:
+                continue
             if code not in _NO_EVIDENCE:
                 return self._ruin(code, device)
             current_is_primary |= self._primaries.get(device) == current

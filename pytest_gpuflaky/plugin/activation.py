@@ -170,7 +170,7 @@ class Activation:
     def _observer(self, given: dict[str, Any]) -> Warden:
         config = self._config
         settings = pickle.loads(given["settings"]) if given else self._settings(config.option)
-        warden = Warden(config, replace(settings, root=config.rootpath), self._environ)
+        warden = Warden(config, settings._replace(root=config.rootpath), self._environ)
         config.add_cleanup(warden.blocking.close)
         why = given.get("why_no_restart") or self._why_observe(settings, config.option)
         warden.why_no_restart = (

@@ -65,7 +65,7 @@ def judge_quarantined(item: pytest.Item, findings: Sequence[Finding], rules: Rul
         if any(report.failed for report in reports_of(item, findings[position], rules)[0]):
             attempt = findings[position].attempt
             verdict = judge([attempt], rules.policy, refusal(attempt, rules.policy, Experience()))
-            return replace(verdict, shown=position)
+            return verdict._replace(shown=position)
     return Judgement(None, shown=failures[0] if failures else 0)
 
 

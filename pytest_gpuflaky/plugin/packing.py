@@ -1,9 +1,11 @@
 """Reports and warnings as bytes, for another process of the run."""
 
 import io
+import marshal
 import pickle
 import sys
 import warnings
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import pytest
@@ -11,6 +13,11 @@ import pytest
 _PLAIN_MODULES = frozenset(
     ("_pytest.nodeid", "_pytest.subtests", "pytest_subtests.plugin", "builtins", "copyreg")
 )
+
+_PLAIN = b"M"
+_PLAIN_FIELDS = ("nodeid", "location", "keywords", "when", "sections", "duration", "start", "stop")
+_plain_fields = attrgetter(*_PLAIN_FIELDS)
+_FIELDS_OF_A_PLAIN_REPORT = len(vars(pytest.TestReport("", ("", 0, ""), {}, "passed", None, "call")))
 
 
 class PackedWarning(NamedTuple):
@@ -62,6 +69,25 @@ def _is_report_part(value: object) -> bool:
     return is_traceback or isinstance(value, pytest.TestReport | pytest.CollectReport | PackedWarning)
 
 
+def pack_passed(reports: list[pytest.TestReport]) -> bytes | None:
+    """Several times quicker than `pack`. None unless all passed, and no test or plugin added to them."""
+    rows = []
+    for each in reports:
+        if (
+            type(each) is not pytest.TestReport
+            or each.outcome != "passed"
+            or each.longrepr
+            or each.user_properties
+            or len(each.__dict__) != _FIELDS_OF_A_PLAIN_REPORT
+        ):
+            return None
+        rows.append(_plain_fields(each))
+    try:
+        return _PLAIN + marshal.dumps(rows)
+    except ValueError:
+        return None
+
+
 def pack(reports: list[Any], recorded: list[PackedWarning]) -> bytes:
     buffer = io.BytesIO()
     try:
@@ -72,6 +98,9 @@ def pack(reports: list[Any], recorded: list[PackedWarning]) -> bytes:
 
 
 def unpack(data: bytes) -> tuple[list[Any], list[PackedWarning]]:
+    if data.startswith(_PLAIN):
+        rows = (dict(zip(_PLAIN_FIELDS, row, strict=True)) for row in marshal.loads(data[1:]))
+        return [pytest.TestReport(outcome="passed", longrepr=None, **row) for row in rows], []
     return pickle.loads(data) if data else ([], [])
 
 

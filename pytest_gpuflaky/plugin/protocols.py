@@ -1,7 +1,6 @@
 """The cases in which a test does not simply run once: a retry, repeats, and a result from another process."""
 
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 
@@ -74,7 +73,7 @@ class Protocols:
                 watcher.leave(trial)
             finding = watcher.finding(trial)
             if trial.error:
-                finding = replace(finding, attempt=warden.examine(finding.attempt, finding.cards))
+                finding = finding._replace(attempt=warden.examine(finding.attempt, finding.cards))
             warden.note(finding, whole=True)
             case.findings.append(finding)
             if trial.skipped or watcher.stop_if_ruined(trial):

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
 
@@ -17,8 +16,7 @@ if TYPE_CHECKING:
 _USAGE = "Write it as gpu_flaky(retries=4, raises=AssertionError, launch_blocking=False); each is optional."
 
 
-@dataclass(frozen=True)
-class Rules:
+class Rules(NamedTuple):
     policy: Policy
     raises: tuple[type[BaseException], ...] = ()
     isolated: bool = False
@@ -43,9 +41,8 @@ class RuleBook:
             return self.usual
         rules = _read_flaky(marks["gpu_flaky"], self.usual) if "gpu_flaky" in marks else self.usual
         hold = item.stash.get(HOLD, None) if self._settings.quarantined != "skip" else None
-        return replace(
-            rules,
-            policy=replace(rules.policy, quarantined=hold is not None),
+        return rules._replace(
+            policy=rules.policy._replace(quarantined=hold is not None),
             # A test that quarantine skips ruins nothing.
             isolated="gpu_isolated" in marks and (hold is not None or HOLD not in item.stash),
             hold=hold,
@@ -89,4 +86,4 @@ def _read_flaky(mark: pytest.Mark, usual: Rules) -> Rules:
         if not (isinstance(kind, type) and issubclass(kind, BaseException)):
             raise ValueError(f"raises must be exception classes, not {kind!r}")
     retries = usual.policy.retries if retries is None else retries
-    return Rules(replace(usual.policy, retries=retries, launch_blocking=blocking), raises)
+    return Rules(usual.policy._replace(retries=retries, launch_blocking=blocking), raises)

@@ -17,7 +17,7 @@ import pytest
 from pytest_gpuflaky.gpu.model import Environment
 from pytest_gpuflaky.plugin import internals
 from pytest_gpuflaky.plugin.coverage_data import CoverageKeeper
-from pytest_gpuflaky.plugin.packing import PackedWarning, pack
+from pytest_gpuflaky.plugin.packing import PackedWarning, pack, pack_passed
 from pytest_gpuflaky.plugin.recorder import NEW_PROCESS
 from pytest_gpuflaky.plugin.rules import Rules
 from pytest_gpuflaky.plugin.streams import Streams
@@ -32,7 +32,7 @@ from pytest_gpuflaky.records.model import Notice
 from pytest_gpuflaky.retry.attempt import Attempt
 from pytest_gpuflaky.retry.policy import Policy
 
-_SETUP, _REPORTING = int(Phase.SETUP), int(Phase.REPORTING)
+_SETUP, _REPORTING, _DONE = int(Phase.SETUP), int(Phase.REPORTING), int(Kind.DONE)
 # Taken now: a test that is handed over may have left these patched.
 _exit, _dumps = os._exit, pickle.dumps
 
@@ -219,12 +219,16 @@ class Supervised(Warden):
         self._write(Kind.CARRY, _dumps(values))
 
     def commit(self, reports: list[pytest.TestReport], recorded: list[PackedWarning]) -> None:
-        self._note_properties()
+        if self._properties:
+            self._note_properties()
         if self._coverage.active and self._coverage.is_due():
             self._save_coverage()
         if not self.job.plan.xdist:  # There, the controller keeps the reports.
-            failed = any(report.outcome == "failed" for report in reports)
-            self._write(Kind.FAILED if failed else Kind.DONE, pack(reports, recorded))
+            if not recorded and (packed := pack_passed(reports)):
+                self._write(_DONE, packed)
+            else:
+                failed = any(report.outcome == "failed" for report in reports)
+                self._write(Kind.FAILED if failed else Kind.DONE, pack(reports, recorded))
             self.slot.phase = _REPORTING
         if self._uncaptured:  # Keeps the test's standard error beside its line of progress.
             self.ask("drain")
@@ -256,7 +260,7 @@ class Supervised(Warden):
         except OSError as error:
             self._give_up_journal(error)
 
-    def _write(self, kind: Kind, payload: bytes) -> None:
+    def _write(self, kind: int, payload: bytes) -> None:
         if self._journal is not None:
             try:
                 self._journal.append(kind, self.slot.index, payload)

@@ -1,9 +1,10 @@
 """Leave a template just after the suite's own heavy import, before anything can have started CUDA."""
 
 import contextlib
+import gc
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
@@ -32,6 +33,22 @@ HEAVY = frozenset(
         "warp",
     )
 )
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A framework's import makes little garbage and much to look through. This pays for the template."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():
+            gc.freeze()  # Together, these move everything to the oldest generation without a pass.
+            gc.unfreeze()
+        gc.enable()
 
 
 class WarmStarts:
@@ -77,7 +94,8 @@ class WarmStarts:
                 del loader.exec_module
                 self._importing = True
                 try:
-                    loader.exec_module(module)
+                    with _without_garbage_collection():
+                        loader.exec_module(module)
                 finally:
                     self._importing = False
                 if self in sys.meta_path:

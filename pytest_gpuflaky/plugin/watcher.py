@@ -96,7 +96,8 @@ class Watcher:
             self._warden.set_up(report)
         if not self._in_call:
             trial.reports.append(report)
-        self._observe(trial, report, call)
+        if when != "setup" or report.outcome != "passed":
+            self._observe(trial, report, call)
         if trial.error or trial.matches_raises or trial.rules is not self._rule_book.usual:
             self._react(trial, report)
         if not (self._in_call or trial.leaving):
@@ -132,8 +133,6 @@ class Watcher:
                 trial.take_skip(exception, warden.settings.patterns, subtest=self._in_call)
             if HOLD not in trial.item.stash or trial.rules.hold:
                 warden.slot.stop |= warden.stop() is not None
-        elif call.when == "setup":
-            return
         if self._in_call or trial.ruin or (trial.error and trial.lost_its_context):
             return
         if ruin := self._probe.check():

@@ -5,26 +5,29 @@ import pickle
 import struct
 from collections.abc import Iterator
 from enum import IntEnum
+from mmap import ALLOCATIONGRANULARITY, mmap
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from pytest_gpuflaky.process.messages import Case, Finding
 
 _HEADER = struct.Struct("<BiQ")
+_UNWRITTEN = 0
+_WINDOW_BYTES = 1 << 17
 
 
 class Kind(IntEnum):
-    DONE = 0
+    DONE = 1
     """The reports of a test, none of them failed."""
-    FAILED = 1
+    FAILED = 2
     """The reports of a test, some of them failed."""
-    POLICY = 2
-    COMPANIONS = 3
-    SO_FAR = 4
+    POLICY = 3
+    COMPANIONS = 4
+    SO_FAR = 5
     """What a test has shown up to now, in case its process dies."""
-    FINDING = 5
+    FINDING = 6
     """One whole run of a test that is not done yet."""
-    CARRY = 6
+    CARRY = 7
 
 
 class Entry(NamedTuple):
@@ -35,15 +38,42 @@ class Entry(NamedTuple):
 
 
 class JournalWriter:
-    def __init__(self, path: Path) -> None:
-        self._file = path.open("ab", buffering=0)
+    """Writes through a mapping, which outlives a crash as a write does, and costs no system call."""
 
-    def append(self, kind: Kind, index: int, payload: bytes) -> None:
-        data = _HEADER.pack(kind, index, len(payload)) + payload
-        while data:
-            data = data[self._file.write(data) :]
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("r+b", buffering=0)
+        self._window: Any = None
+        self._window_offset = self._file.seek(0, os.SEEK_END)
+        self._used = self._room = 0
+
+    def append(self, kind: int, index: int, payload: bytes) -> None:
+        data = _HEADER.pack(_UNWRITTEN, index, len(payload)) + payload
+        size = len(data)
+        if self._used + size > self._room:
+            self._move_window(size)
+        # The kind comes last, and makes the entry count. With no call from here on, Ctrl-C cannot cut in.
+        start = self._used
+        self._window[start : start + size] = data
+        self._window[start], self._used = kind, start + size
+
+    def _move_window(self, needed: int) -> None:
+        self._unmap()
+        position = self._window_offset + self._used
+        end = position + max(needed, _WINDOW_BYTES)
+        # Real bytes, not a hole: on a full disk, writing to a mapped hole is a bus error.
+        while (missing := end - self._file.seek(0, os.SEEK_END)) > 0:
+            self._file.write(bytes(missing))
+        used = position % ALLOCATIONGRANULARITY
+        window = mmap(self._file.fileno(), end - position + used, offset=position - used)
+        self._window, self._window_offset, self._used, self._room = window, position - used, used, len(window)
+
+    def _unmap(self) -> None:
+        self._room = 0
+        if self._window is not None:
+            self._window.close()
 
     def close(self) -> None:
+        self._unmap()
         self._file.close()
 
 
@@ -54,7 +84,7 @@ def entries(file: BinaryIO, offset: int = 0) -> Iterator[Entry]:
         file.seek(offset)
         kind, index, length = _HEADER.unpack(file.read(_HEADER.size))
         end = offset + _HEADER.size + length
-        if end > size:
+        if kind == _UNWRITTEN or end > size:
             return
         yield Entry(kind, index, offset, end)
         offset = end

@@ -5,8 +5,9 @@ import linecache
 import os
 import re
 import signal
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from pytest_gpuflaky.errors.model import GpuError
 from pytest_gpuflaky.process.messages import Finding
@@ -24,8 +25,7 @@ _PYTEST_FRAMES = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Death:
+class Death(NamedTuple):
     how: str
     """Completes "The test process ..."."""
     error: GpuError | None
@@ -73,7 +73,7 @@ def finding_from(death: Death, end: End, slot: Slot, so_far: Finding | None, roo
         traceback=f"{message}\n\n{death.details}".strip(),
         blamed=earlier.blamed or _blamed(death.stacks, root),
     )
-    return replace(before, attempt=attempt)
+    return before._replace(attempt=attempt)
 
 
 def _how(end: End) -> str:

@@ -6,7 +6,6 @@ import signal
 import subprocess
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from pytest_gpuflaky.process import family
@@ -21,8 +20,7 @@ class Template(NamedTuple):
     pid: int
 
 
-@dataclass(frozen=True)
-class Process:
+class Process(NamedTuple):
     pid: int
     wait: Callable[[], int]
     """Blocks, and returns the exit status: negative for a signal."""
@@ -41,6 +39,7 @@ class Launcher:
         self._templates: dict[TemplateKind, Template] = {}
         self._spared: set[int] = set()
         self._started: list[int] = []
+        self._parent: TemplateKind | None = None
         self._spawned: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
 
@@ -63,10 +62,12 @@ class Launcher:
         return process
 
     def _start(self, job: Job) -> Process:
+        self._parent = None
         fitting = [kind for kind in self.kinds if kind.blocking in (None, job.blocking)]
         for kind in sorted(fitting, key=lambda kind: len(kind.imported), reverse=True):
             link = self._templates[kind].link
             try:
+                self._parent = kind
                 link.send(job)
                 return Process(link.receive(), lambda: _status_from(link), self._describe(job, kind))  # noqa: B023
             except (OSError, EOFError):
@@ -92,6 +93,12 @@ class Launcher:
         return (
             f"cold, because {job.carried.get('no_template', 'no GPU framework was imported in collection')}"
         )
+
+    def dismiss_templates(self) -> None:
+        """Their pages are then freed beside the last process's exit, which need not copy them either."""
+        with self._lock:
+            for kind in self._templates.keys() - {self._parent}:
+                self._templates.pop(kind).link.close()
 
     def own_pids(self) -> list[int]:
         """NVML can still list a process that has just ended."""

@@ -45,8 +45,7 @@ class Plan:
     """Where to leave the journal, for a program that called `pytest.main()`."""
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     """One run of one test."""
 
     attempt: Attempt
@@ -73,15 +72,13 @@ class Case:
     judgement: Judgement = field(default_factory=lambda: Judgement(None))
 
 
-@dataclass(frozen=True)
-class Stop:
+class Stop(NamedTuple):
     reason: str
     interrupted: bool = False
     """Whether pytest's exit status is that of an interruption, not of failed tests."""
 
 
-@dataclass(frozen=True)
-class Resume:
+class Resume(NamedTuple):
     """Where a successor takes up the run."""
 
     done: bytes

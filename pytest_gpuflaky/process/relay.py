@@ -4,7 +4,6 @@ import contextlib
 import os
 import pickle
 import subprocess
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +34,7 @@ def run_worker(channel: Any, arguments: tuple[Any, ...]) -> None:
         )
         return
     if not given["shares_files"]:
-        settings = replace(settings, root=Path.cwd())
+        settings = settings._replace(root=Path.cwd())
     plan = make_plan(
         settings,
         entry_command("pytest_gpuflaky.plugin.worker"),

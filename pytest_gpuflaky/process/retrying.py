@@ -27,7 +27,7 @@ def last_finding(runner: Runner, end: End) -> Finding:
         finding = ledger.case.findings.pop()
     if finding.attempt.error is None and finding.attempt.ending == "finished":
         return finding
-    return replace(finding, attempt=runner.services.examine(finding.attempt, finding.cards))
+    return finding._replace(attempt=runner.services.examine(finding.attempt, finding.cards))
 
 
 def climb(runner: Runner, case: Case, policy: Policy, name: str, may_retry: Callable[[], bool]) -> None:
@@ -57,8 +57,8 @@ def _attempt(runner: Runner, case: Case, rung: Rung) -> Finding | None:
         finding = _run(runner, case, Retry(case.index, rung, case.companions, narrow=False))
     if finding is None:
         return None
-    return replace(
-        finding, attempt=replace(finding.attempt, rung=rung, duration_seconds=time.monotonic() - began)
+    return finding._replace(
+        attempt=replace(finding.attempt, rung=rung, duration_seconds=time.monotonic() - began)
     )
 
 

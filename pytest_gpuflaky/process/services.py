@@ -67,6 +67,7 @@ class Services:
 
     def conclusion(self, environ: dict[str, str]) -> tuple[Environment, list[Notice]]:
         assert self._preparation is not None
+        self._launcher.dismiss_templates()
         self._preparation.join()
         self.check_health()
         return self._machine.describe(environ), self.notices

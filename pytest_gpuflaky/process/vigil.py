@@ -7,7 +7,7 @@ import queue
 import signal
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from pytest_gpuflaky.process.launcher import KILL, Launcher, Process
 from pytest_gpuflaky.process.link import in_background
@@ -25,14 +25,12 @@ _HINT_SECONDS = 1.5
 _RUNNING = (Phase.SETUP, Phase.CALL, Phase.TEARDOWN)
 
 
-@dataclass(frozen=True)
-class Deadlines:
+class Deadlines(NamedTuple):
     test_seconds: float | None
     start_seconds: float | None = None
 
 
-@dataclass(frozen=True)
-class End:
+class End(NamedTuple):
     status: int
     """Negative for a signal."""
     killed: bool

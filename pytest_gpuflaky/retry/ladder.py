@@ -1,8 +1,7 @@
 """The ladder: which attempt comes next, and what the attempts prove."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from pytest_gpuflaky.retry.attempt import Attempt, Rung, Verdict
 from pytest_gpuflaky.retry.policy import Policy
@@ -10,8 +9,7 @@ from pytest_gpuflaky.retry.policy import Policy
 MINIMUM_RETRY_SECONDS = 300.0
 
 
-@dataclass(frozen=True)
-class Judgement:
+class Judgement(NamedTuple):
     verdict: Verdict | None
     passed: bool = False
     shown: int = 0
@@ -49,7 +47,7 @@ def judge(attempts: Sequence[Attempt], policy: Policy, stopped_by: str | None = 
     else:
         judgement = Judgement("inconclusive", cause=stopped_by)
     if any(a.blames_card or (a.error is not None and a.error.category == "hardware") for a in attempts):
-        judgement = replace(judgement, verdict="hardware")
+        judgement = judgement._replace(verdict="hardware")
     if judgement.passed and (word := _failed_on(judgement, attempts, policy)):
         return Judgement(judgement.verdict, cause=f"A retry passed, but --gpuflaky-fail-on lists {word}.")
     return judgement

@@ -1,12 +1,12 @@
 """Which failures of a test may be retried."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from pytest_gpuflaky.retry.attempt import Attempt
 
 
-@dataclass(frozen=True)
-class Policy:
+class Policy(NamedTuple):
     """The run's settings, with one test's markers applied."""
 
     retries: int

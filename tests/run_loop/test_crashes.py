@@ -134,7 +134,7 @@ def test_a_full_disk_gives_a_message_and_no_wrong_result(suite):
             resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, resource.RLIM_INFINITY))
 
         @pytest.mark.parametrize("case", range(100))
-        def test_it(case): pass
+        def test_it(case): print("output" * 500)
 
         @pytest.mark.parametrize("case", range(2))
         def test_faults(case): gpu.run(os.environ["KERNEL"])

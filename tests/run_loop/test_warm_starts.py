@@ -73,3 +73,18 @@ def test_a_seeded_generator_survives_the_fork_and_an_unseeded_one_moves_on(suite
         drawn.unlink(missing_ok=True)
         suite.pytest()
         assert len(set(drawn.read_text().split())) == different
+
+
+@pytest.mark.parametrize("before", ["pass", "gc.disable()", "gc.freeze()"])
+def test_a_healthy_run_finds_the_garbage_collector_as_it_left_it(suite, heavy_import, before):
+    suite.write(
+        "test_it.py",
+        f"""
+        import gc
+        {before}
+        state = gc.isenabled(), gc.get_threshold(), gc.get_freeze_count() > 1000
+        import torch
+        def test_it(): assert (gc.isenabled(), gc.get_threshold(), gc.get_freeze_count() > 1000) == state
+        """,
+    )
+    assert suite.pytest().counts == {"passed": 1}
