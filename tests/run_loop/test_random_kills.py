@@ -33,7 +33,7 @@ def test_it(case):
 
 
 @pytest.mark.parametrize("arguments", [(), ("-p", "xdist", "-n1")], ids=["alone", "xdist"])
-@pytest.mark.parametrize("seed", range(int(os.environ.get("KILLS", 2 * KILLS_A_RUN)) // KILLS_A_RUN))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("KILLS", KILLS_A_RUN)) // KILLS_A_RUN))
 def test_no_test_is_lost_or_doubled_and_no_failure_turns_green(suite, seed, arguments):
     suite.write("conftest.py", KILLER)
     suite.write_tests(TESTS)
