@@ -2,7 +2,7 @@
 
 Needs torch (the CPU build will do), pytest-xdist and pytest-isolated:
 
-    python tests/benchmarks/bench_run.py [--tests 2000 20000] [--rounds 5]
+    python tests/benchmarks/bench_run.py [--tests 2000 20000] [--pairs 15]
 """
 
 import argparse
@@ -14,7 +14,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -37,14 +36,19 @@ import simframe as gpu
 
 FAULTS = set(json.loads(os.environ.get("FAULTS", "[]")))
 OUTPUT = "x" * int(os.environ.get("OUTPUT_BYTES", 0))
-NOTED = FAULTS | {number + 1 for number in FAULTS} | {int(os.environ.get("FIRST", 0))}
+LAST = int(os.environ.get("LAST", -1))
+NOTED = FAULTS | {number + 1 for number in FAULTS} | {0}
+REPLACED = "KILL_WORKER" in os.environ and gpu.attempt("worker") > 1
 
 def work(number):
+    if REPLACED:  # xdist goes on with another test than the next.
+        number = LAST
     if number in NOTED and gpu.attempt(f"test{number}") == 1:
         with open(os.path.join(os.environ["SIMGPU_DIR"], "times"), "a") as times:
             print(number, time.monotonic(), file=times)
         if number in FAULTS:
             os._exit(1) if "KILL_WORKER" in os.environ else gpu.run("fault_709")
+    assert number != LAST
     if OUTPUT:
         print(OUTPUT, number)
     gpu.run()
@@ -63,13 +67,13 @@ def pytest_sessionfinish():
 """
 # Times the test loop alone, which start-up noise would drown.
 LOOP = """\
-import time, pytest
+import os, time, pytest
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtestloop():
     began = time.process_time()
     result = yield
-    open("loop", "w").write(str(time.process_time() - began))
+    open(os.environ["LOOP_FILE"], "w").write(str(time.process_time() - began))
     return result
 """
 
@@ -103,29 +107,36 @@ class Bench:
         lines = times.read_text().splitlines() if times.exists() else []
         return seconds, began, {int(number): float(moment) for number, moment in map(str.split, lines)}
 
-    def green(self, *arguments):
-        seconds, began, noted = self.run("-p", "loop_plugin", *arguments)
-        return seconds, float((self.suite.root / "loop").read_text()), noted[0] - began
+    def green_pairs(self, count):
+        """Wall times of plain pytest and of the plugin, taking turns to go first, and plain launch times."""
+        plain, ours, launches = [], [], []
+        for number in range(count):
+            for arguments in ((), PLUGIN)[:: -1 if number % 2 else 1]:
+                seconds, began, noted = self.run(*arguments)
+                (ours if arguments else plain).append(seconds)
+                launches += [] if arguments else [noted[0] - began]
+        return plain, ours, launches
 
-    def incidents(self, *arguments, count=INCIDENTS, **how):
-        faults = self.faults[:count]
-        noted = self.run(*arguments, FAULTS=json.dumps(faults), **how)[2]
+    def green_on_one_core(self):
+        """CPU seconds of the whole run and of its test loop. Sharing a core, both meet the same noise."""
+        core, runs = {max(os.sched_getaffinity(0))}, {}
+        for name, arguments in (("plain", ()), ("ours", PLUGIN)):
+            runs[name] = subprocess.Popen(
+                [sys.executable, "-m", "pytest", "-q", "-p", "loop_plugin", *arguments],
+                cwd=self.suite.root,
+                env=self.suite.environment({"LOOP_FILE": name}),
+                stdout=subprocess.DEVNULL,
+                preexec_fn=lambda: os.sched_setaffinity(0, core),
+            )
+        for name, process in runs.items():
+            _, process.returncode, usage = os.wait4(process.pid, 0)
+            assert process.returncode == 0
+            yield usage.ru_utime + usage.ru_stime, float((self.suite.root / name).read_text())
+
+    def incidents(self, *arguments, faults, **how):
+        """From each fault to the start of the next test. A failure then ends the run."""
+        noted = self.run(*arguments, status=1, FAULTS=json.dumps(faults), LAST=faults[-1] + 1, **how)[2]
         return [noted[number + 1] - noted[number] for number in faults]
-
-    def one_round(self, figures, flip):
-        for name, arguments in (("plain", ()), ("plugin", PLUGIN))[:: -1 if flip else 1]:
-            wall, loop, launch = self.green(*arguments)
-            figures[name].append(wall)
-            figures[f"{name} loop"].append(loop)
-            figures[f"{name} launch"].append(launch)
-        warm = self.incidents(*PLUGIN)
-        figures["incident"].append(statistics.median(warm))
-        figures["first"].append(warm[0])
-        figures["twentieth"].append(warm[-1])
-        figures["cold"] += self.incidents(*PLUGIN, "--gpuflaky-start=cold", count=1)
-        figures["xdist"] += self.incidents(
-            "-p", "xdist", "-n1", "-x", "--maxfail=2", count=1, status=1, KILL_WORKER=1
-        )
 
     def isolated(self):
         """Seconds for each test, from a few: the whole suite would take hours."""
@@ -154,48 +165,48 @@ def milliseconds_when_off(rounds=15):
     )
 
 
-def measure(tests, rounds):
+def measure(tests, pairs):
     """Prints the figures, and returns whether every goal was met."""
     with tempfile.TemporaryDirectory() as folder:
-        bench, figures = Bench(Path(folder), tests), defaultdict(list)
-        bench.run(*PLUGIN)  # Fills the bytecode caches.
-        for number in range(rounds):
-            bench.one_round(figures, flip=number % 2)
+        bench = Bench(Path(folder), tests)
+        bench.run(*PLUGIN, "--collect-only")  # Fills the bytecode caches.
+        plain, ours, launches = bench.green_pairs(pairs)
+        (plain_cpu, plain_loop), (our_cpu, our_loop) = bench.green_on_one_core()
+        warm = bench.incidents(*PLUGIN, "-x", faults=bench.faults)
+        [cold] = bench.incidents(*PLUGIN, "-x", "--gpuflaky-start=cold", faults=bench.faults[:1])
+        [xdist] = bench.incidents("-p", "xdist", "-n1", "--maxfail=2", faults=bench.faults[:1], KILL_WORKER=1)
         isolated, megabytes = bench.isolated(), bench.memory()
-    median = {name: statistics.median(values) for name, values in figures.items()}
-    green = statistics.median(
-        ours / plain for ours, plain in zip(figures["plugin"], figures["plain"], strict=True)
-    )
-    launch = median["plain launch"]
-    print(f"\n{tests:,} tests, medians of {rounds} rounds")
-    print(f"  green run: {median['plugin']:.2f} s against {median['plain']:.2f} s, {green:.3f}x (goal 1.05x)")
-    print(
-        f"  added to each test: {(median['plugin loop'] - median['plain loop']) / tests * 1e6:.0f} us of CPU"
-    )
+    ratios = [one / other for one, other in zip(ours, plain, strict=True)]
+    green, launch, incident = map(statistics.median, (ratios, launches, warm))
+    print(f"\n{tests:,} tests; plain pytest takes {statistics.median(plain):.1f} s")
+    print(f"  green run: {green:.2f}x (goal 1.05x); {pairs} pairs, {min(ratios):.2f}x to {max(ratios):.2f}x")
+    print(f"  CPU time of all its processes: {our_cpu / plain_cpu:.2f}x")
+    added, each = (our_loop - plain_loop) / tests * 1e6, plain_loop / tests * 1e6
+    print(f"  added to each test: {added:.0f} us, to pytest's own {each:.0f} us")
     print(f"  a cold launch, up to its first test: {launch:.2f} s")
     for name, seconds in (
-        ("an incident with both rungs (goal 0.33x)", median["incident"]),
-        ("the same with --gpuflaky-start=cold", median["cold"]),
-        ("xdist's worker restart, with no retry", median["xdist"]),
+        ("an incident with both rungs (goal 0.33x)", incident),
+        ("the same with --gpuflaky-start=cold", cold),
+        ("xdist's worker restart, with no retry", xdist),
         ("pytest-isolated, for every test", isolated),
     ):
         print(f"  {name}: {seconds:.2f} s, {seconds / launch:.2f}x")
-    growth = median["twentieth"] / median["first"]
-    print(f"  the first incident: {median['first']:.2f} s; the twentieth: {growth:.2f}x of it (goal 1.5x)")
-    print(f"  private memory of the front and the supervisor: {megabytes:.0f} MB (goal 50 MB)")
-    return green <= 1.05 and median["incident"] <= launch / 3 and growth <= 1.5 and megabytes <= 50
+    growth = warm[-1] / warm[0]
+    print(f"  the twentieth incident against the first: {growth:.2f}x (goal 1.5x)")
+    print(f"  private memory of the front and the supervisor: {megabytes:.0f} MB (goal 50 MB)", flush=True)
+    return green <= 1.05 and incident <= launch / 3 and growth <= 1.5 and megabytes <= 50
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tests", type=int, nargs="+", default=[2_000, 20_000])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--pairs", type=int, help="green runs of each kind; by default fewer for more tests")
     options = parser.parse_args()
     if not all(map(importlib.util.find_spec, ("torch", "xdist", "pytest_isolated"))):
         sys.exit("This needs: pip install torch pytest-xdist pytest-isolated")
     off = milliseconds_when_off()
     print(f"installed but off: {off:.1f} ms (goal 10 ms)")
-    met = [measure(tests, options.rounds) for tests in options.tests]
+    met = [measure(tests, options.pairs or max(3, 30_000 // tests)) for tests in options.tests]
     sys.exit(0 if off < 10 and all(met) else 1)
 
 
