@@ -190,7 +190,7 @@ def _skipped_itself(test: TestRecord) -> bool:
 
 
 def _applied(entry: Entry, note: QuarantineNote | None, record: RunRecord, worker: str | None) -> bool:
-    if entry.when == ALWAYS:
+    if entry.when is ALWAYS or entry.when == ALWAYS:
         return True
     # A record holds only some variables, so the run's own decision is the better witness.
     if note and (note.test, note.when) == (entry.test, str(entry.when)):

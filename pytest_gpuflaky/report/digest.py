@@ -1,10 +1,11 @@
 """Boil a history down, one record at a time, to the little that a report needs."""
 
-from array import array
+import re
+import struct
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from itertools import chain, compress, count, repeat
+from itertools import repeat
 
 from pytest_gpuflaky.gpu.model import Environment
 from pytest_gpuflaky.records.history import parse_time
@@ -29,8 +30,9 @@ class Run:
     seconds: float = 0.0
     ranks: set[int | None] = field(default_factory=set)
     # Node ids are kept as hashes: ten million strings would not fit in memory.
-    test_hashes: "array[int]" = field(default_factory=lambda: array("q"))
-    outcomes: str = ""
+    test_hashes: bytes = b""
+    unpassed_hashes: dict[str, bytes] = field(default_factory=dict)
+    """By outcome letter."""
     sites: set[Site] = field(default_factory=set)
     spare_sites: set[Site] = field(default_factory=set)
     """Cards that were visible, but perhaps never used."""
@@ -93,24 +95,20 @@ class Digest:
         run = self.runs[number]
         run.ranks.add(record.rank)
         run.seconds = max(run.seconds, record.duration_seconds)
+        hashes = [_hashes(order.nodeids) for order in record.processes]
         if len(run.ranks) == 1:  # Every rank runs the same tests.
-            run.test_hashes = array(
-                "q", list(map(hash, chain(*(order.nodeids for order in record.processes))))
-            )
-            run.outcomes = "".join(order.outcomes for order in record.processes)
+            run.test_hashes, run.unpassed_hashes = b"".join(hashes), _unpassed_hashes(record)
         self._add_sites(run, record)
         findings: list[Finding] = []
         for test in record.tests:
             if test.attempts or test.verdict:
                 self._add_repeats(test, number)
                 findings += filter(None, [finding_for(test)])
-        predecessors = _predecessors(
-            record, {found.test.nodeid for found in findings if found.kind == "flaky"}
-        )
         for found in findings:
+            predecessor = _predecessor(record, hashes, found.test.nodeid) if found.kind == "flaky" else None
             environment = record.worker_environments.get(found.test.worker or "", record.environment)
             sighting = Sighting(found, number, record.environment.ci_job_url)
-            is_new = self._add_to_test(sighting, predecessors.get(found.test.nodeid))
+            is_new = self._add_to_test(sighting, predecessor)
             self._add_to_signature(sighting, environment, is_new)
 
     def outcome_columns(self) -> dict[str, str]:
@@ -119,8 +117,9 @@ class Digest:
         wanted = set(hashes)
         rows = []
         for run in self.runs if hashes else ():
-            pairs = zip(run.test_hashes, run.outcomes, strict=True)
-            letters = dict(compress(pairs, map(wanted.__contains__, run.test_hashes)))
+            letters: dict[int, str] = {}
+            for letter, packed in {".": run.test_hashes, **run.unpassed_hashes}.items():
+                letters |= dict.fromkeys(wanted.intersection(memoryview(packed).cast("q")), letter)
             rows.append("".join(map(letters.get, hashes, repeat(ABSENT))))
         table = "".join(rows)
         return {nodeid: table[position :: len(hashes)] for position, nodeid in enumerate(self.tests)}
@@ -205,11 +204,23 @@ def _sites(host: str, card: str, driver: str | None) -> set[Site]:
     return {(name, value) for name, value in (("host", host), ("card", card), ("driver", driver)) if value}
 
 
-def _predecessors(record: RunRecord, nodeids: set[str]) -> dict[str, str]:
-    """The test that ran just before each of these, in its own process."""
-    return {
-        order.nodeids[position]: order.nodeids[position - 1]
-        for order in (record.processes if nodeids else ())
-        for position in compress(count(), map(nodeids.__contains__, order.nodeids))
-        if position
-    }
+def _hashes(nodeids: list[str]) -> bytes:
+    return struct.pack(f"{len(nodeids)}q", *map(hash, nodeids))
+
+
+def _unpassed_hashes(record: RunRecord) -> dict[str, bytes]:
+    """Failures come last, so that they count where an id is duplicated."""
+    by_letter = defaultdict(list)
+    for order in record.processes:
+        for found in re.finditer(r"[^.]", order.outcomes):
+            by_letter[found[0]].append(order.nodeids[found.start()])
+    return {letter: _hashes(by_letter[letter]) for letter in sorted(by_letter, reverse=True)}
+
+
+def _predecessor(record: RunRecord, hashes: list[bytes], nodeid: str) -> str | None:
+    """The test that ran just before this one, in its own process."""
+    wanted = _hashes([nodeid])
+    for order, packed in zip(record.processes, hashes, strict=True):
+        if (position := packed.rfind(wanted) // len(wanted)) > 0:
+            return order.nodeids[position - 1]
+    return None

@@ -55,12 +55,14 @@ class Suite:
     """The tests of the whole suite, though a run may be one shard or one file."""
 
     def __init__(self) -> None:
-        self._latest: deque[tuple[str | None, int, list[list[str]]]] = deque(maxlen=RECORDS_FOR_SUITE_SIZE)
+        self._latest: deque[tuple[str | None, int, int, list[str]]] = deque(maxlen=RECORDS_FOR_SUITE_SIZE)
 
     def add(self, record: RunRecord) -> None:
         lists = [[test.nodeid for test in record.tests], *(process.nodeids for process in record.processes)]
-        self._latest.append((record.environment.commit, record.collected, lists))
-        while sum(len(part) for _, _, own in self._latest for part in own) > NODEIDS_FOR_SUITE_SIZE:
+        # Joined, so that the next record's ids reuse memory that is still in the processor's cache.
+        joined = ["\0".join(part) for part in lists if part]
+        self._latest.append((record.environment.commit, record.collected, sum(map(len, lists)), joined))
+        while sum(count for _, _, count, _ in self._latest) > NODEIDS_FOR_SUITE_SIZE:
             if len(self._latest) == 1:
                 break
             self._latest.popleft()
@@ -69,8 +71,8 @@ class Suite:
         """The suite's size, how many of its tests are in quarantine, and how many each entry covers."""
         nodeids: dict[str | None, set[str]] = defaultdict(set)
         sizes: dict[str | None, int] = {}
-        for commit, collected, lists in reversed(self._latest):
-            nodeids[commit].update(*lists)
+        for commit, collected, _, joined in reversed(self._latest):
+            nodeids[commit].update(*(part.split("\0") for part in joined))
             sizes[commit] = max(sizes.get(commit, 0), collected, len(nodeids[commit]))
         if not sizes:
             return 0, 0, Counter()
