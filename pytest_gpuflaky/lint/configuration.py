@@ -3,6 +3,7 @@
 import difflib
 import os
 import posixpath
+import re
 import sys
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -11,6 +12,7 @@ from typing import Any
 
 from pytest_gpuflaky.lint.rules import DEVICE_RULES, Rule, rules_named
 from pytest_gpuflaky.problems import InputError
+from pytest_gpuflaky.quarantine.values import SWALLOWED_BACKSLASHES
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -79,13 +81,30 @@ def _read(path: Path) -> Configuration | None:
             return None
         table: Any = tomllib.loads(content.decode("utf-8-sig"))
     except (OSError, ValueError) as error:
-        raise InputError(f"{path} cannot be read as UTF-8 TOML: {error}") from None
+        raise InputError(
+            f"{path} cannot be read as UTF-8 TOML: {error}. Put text in quotes, and write paths with /."
+        ) from None
+    if stray := _misplaced_table(table.get("tool")):
+        raise InputError(f"{path}: [tool.{stray}] is not read. Lint's keys go under [tool.gpuflaky.lint].")
     for key in ("tool", "gpuflaky", "lint"):
         table = table.get(key) if isinstance(table, dict) else None
     try:
         return None if table is None else _from_table(_table(table, "it"), path.parent)
     except ValueError as error:
         raise InputError(f"{path}, [tool.gpuflaky.lint]: {error}") from None
+
+
+def _misplaced_table(tools: object) -> str | None:
+    """Lint would otherwise go on with its defaults, and pass what `strict` was meant to stop."""
+    for name, table in tools.items() if isinstance(tools, dict) else ():
+        if re.fullmatch(r"gpuflaky[-_]lint", name):
+            return str(name)
+        for key in table if "gpuflaky" in name and isinstance(table, dict) else ():
+            if key.replace("_", "-") in _KEYS:
+                return str(name)
+            if (name, key) != ("gpuflaky", "lint") and difflib.get_close_matches(key.lower(), ["lint"]):
+                return f"{name}.{key}"
+    return None
 
 
 def _from_table(typed: dict[str, Any], root: Path) -> Configuration:
@@ -127,7 +146,7 @@ def _texts(value: object, name: str) -> list[str]:
 
 
 def _pattern(typed: str) -> str:
-    return posixpath.normpath(typed.strip().replace("\\", "/")).lstrip("/")
+    return posixpath.normpath(typed.translate(SWALLOWED_BACKSLASHES).strip().replace("\\", "/")).lstrip("/")
 
 
 def _module_patterns(module: str) -> list[str]:

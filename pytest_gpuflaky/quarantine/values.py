@@ -7,9 +7,12 @@ from datetime import date, datetime, timezone
 from functools import cache
 
 # In TOML's and Python's ordinary strings, "tests\test_a.py" holds a tab. No node id does.
-_SWALLOWED_BACKSLASHES = str.maketrans({"\t": r"\t", "\n": r"\n", "\r": r"\r", "\b": r"\b", "\f": r"\f"})
+SWALLOWED_BACKSLASHES = str.maketrans(
+    {"\t": r"\t", "\n": r"\n", "\r": r"\r", "\b": r"\b", "\f": r"\f", "\x1b": r"\e"}
+)
 _TIDY_TEST = re.compile(r"[\w*][\w*.-]*(?:/[\w*][\w*.-]*)*(?:(?:::[\w*]+)+(?:\[[ -~]*\])?)?")
 _ISSUE_NUMBER = re.compile(r"(?P<project>[\w.-]+(?:/[\w.-]+)+)? *#? *(?P<number>[0-9]+)")
+_PLACEHOLDERS = ("", "fixme", "issue", "n/a", "none", "number", "ref", "tbd", "todo", "url")
 _DATE = re.compile(r"([0-9]{4})[-/.]([0-9]{1,2})[-/.]([0-9]{1,2})(?:[T ][0-9:.+Z-]+)?")
 
 
@@ -63,7 +66,7 @@ def read_test(value: object) -> str:
         raise ValueError(f"expected a node id in quotes, not {value!r}")
     if _TIDY_TEST.fullmatch(value):
         return value
-    path, _, rest = value.strip().translate(_SWALLOWED_BACKSLASHES).partition("::")
+    path, _, rest = value.strip().translate(SWALLOWED_BACKSLASHES).partition("::")
     names, bracket, parameters = rest.partition("[")
     folders = [part.strip() for part in path.replace("\\", "/").split("/")]
     test = "/".join(part for part in folders if part not in ("", "."))
@@ -83,6 +86,11 @@ def read_issue(value: object) -> str | None:
     if (text.isdigit() or "#" in text) and len(text) < 300 and (found := _ISSUE_NUMBER.fullmatch(text)):
         return f"{found['project'] or ''}#{int(found['number'])}"
     return text or None
+
+
+def is_placeholder(issue: str | None) -> bool:
+    """Such as the ISSUE of a suggested command that was pasted as it stood."""
+    return issue is not None and issue.strip("#<>?-. ").lower() in _PLACEHOLDERS
 
 
 def read_errors(value: object) -> tuple[str, ...]:

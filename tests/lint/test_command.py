@@ -163,6 +163,21 @@ def test_a_bad_configuration_is_named(suite, lint, table, message):
     assert message in result.output
 
 
+@pytest.mark.parametrize("name", ["gpuflaky", "gpuflaky-lint", "gpuflaky.lnit", "pytest-gpuflaky.lint"])
+def test_settings_under_the_wrong_heading_are_not_passed_over(suite, lint, name):
+    suite.write("pyproject.toml", f"[tool.{name}]\nstrict = true\n")
+    suite.write("a.py", "")
+    result = lint(".")
+    assert result.exit_code == 2
+    assert f"[tool.{name}] is not read" in result.output
+
+
+def test_a_backslash_that_toml_swallowed_still_separates_folders(suite, lint):
+    suite.write("pyproject.toml", '[tool.gpuflaky.lint]\nexclude = ["src\\train.py"]')
+    suite.write("src/train.py", "x.cuda()\n")
+    assert lint(".").exit_code == 0
+
+
 def test_text_from_the_source_stays_on_its_line_in_each_format(suite, lint):
     suite.write("a,b.py", "@unittest.skip('flaky 5%\\n::error::x\\x1b[2J')\ndef test(): pass\n")
     [finding] = json.loads(lint(".", "--format", "json").output)["findings"]
