@@ -1,6 +1,8 @@
 """The `gpuflaky` command. Each subcommand is imported only when it is used."""
 
 import importlib
+import io
+import sys
 
 import click
 
@@ -41,6 +43,9 @@ class Commands(click.Group):
                 formatter.write_dl([(name.ljust(8), _load(name).get_short_help_str(68)) for name in names])
 
     def invoke(self, ctx: click.Context) -> object:
+        # A test's name or reason may not fit the output's encoding, as in a redirect on Windows.
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             return super().invoke(ctx)
         except InputError as error:

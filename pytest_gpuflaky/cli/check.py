@@ -4,8 +4,9 @@ from dataclasses import asdict
 
 import click
 
-from pytest_gpuflaky.cli.listing import collect_option, format_option, pytest_arguments, say, warn
-from pytest_gpuflaky.cli.project import project_settings, registry_option
+from pytest_gpuflaky.cli.listing import collect_option, pytest_arguments
+from pytest_gpuflaky.cli.output import format_option, say, warn
+from pytest_gpuflaky.cli.project import registry_option, settings_for_reading
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.quarantine import checks
 from pytest_gpuflaky.quarantine.registry import load_registry
@@ -19,7 +20,7 @@ from pytest_gpuflaky.report.findings import counted
 @click.option(
     "--budget", metavar="N", help="The most tests in quarantine: 40, or 2%. Default: the registry's."
 )
-@format_option
+@format_option("json")
 @collect_option
 @registry_option
 @pytest_arguments
@@ -28,9 +29,10 @@ def check_command(
 ) -> None:
     """Fail if the quarantine is stale, unlinked or too large.
 
-    Finds entries and markers that have expired, have no issue, are duplicates or match no test.
+    Finds entries and markers that have expired, have no issue, are duplicates or match no test, and
+    exits 1 if there are any. Arguments after -- go to pytest, which collects the tests.
     """
-    settings = project_settings(registry)
+    settings = settings_for_reading(registry)
     if registry and not settings.registry.exists():
         raise InputError(f"--registry: {settings.registry} does not exist.")
     loaded = load_registry(settings.registry)

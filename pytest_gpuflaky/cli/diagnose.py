@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import click
 
-from pytest_gpuflaky.cli.diff import format_option
+from pytest_gpuflaky.cli.output import format_option
 from pytest_gpuflaky.cli.project import history_option, project_settings
 from pytest_gpuflaky.diagnose.statistics import DEFAULT_RUNS, MIN_RUNS
 from pytest_gpuflaky.problems import InputError
@@ -36,16 +36,15 @@ def _seconds(context: click.Context, parameter: click.Parameter, text: str | Non
     "variables",
     metavar="NAME=A,B",
     multiple=True,
-    help="Compare these values of a variable; the word unset removes it. Repeat for every combination.",
+    help="Compare these values of a variable; the word unset removes it. Repeatable.",
 )
 @click.option("--launcher", metavar="COMMAND", help='Run each attempt under this, as in "mpirun -n 2".')
 @click.option(
     "--budget",
     metavar="TIME",
     default="10m",
-    show_default=True,
     callback=_seconds,
-    help="Stop after this long.",
+    help="Stop after this long: 90, 15m or 2h. Default: 10m.",
 )
 @click.option(
     "--timeout",
@@ -58,12 +57,11 @@ def _seconds(context: click.Context, parameter: click.Parameter, text: str | Non
     metavar="N",
     type=click.IntRange(min=MIN_RUNS),
     default=DEFAULT_RUNS,
-    show_default=True,
-    help="Repeat each experiment at most this often.",
+    help=f"Repeat each experiment at most this often. Default: {DEFAULT_RUNS}.",
 )
 @click.option("--no-sanitizer", is_flag=True, help="Do not run compute-sanitizer.")
 @history_option
-@format_option
+@format_option("markdown", "json")
 def diagnose_command(
     test: str,
     pytest_arguments: tuple[str, ...],

@@ -4,19 +4,13 @@ from pathlib import Path
 
 import click
 
-format_option = click.option(
-    "--format",
-    "output_format",
-    type=click.Choice(["text", "markdown", "json"], case_sensitive=False),
-    default="text",
-    show_default=True,
-)
+from pytest_gpuflaky.cli.output import format_option
 
 
 @click.command("diff")
 @click.argument("good", type=click.Path(path_type=Path))
 @click.argument("bad", type=click.Path(path_type=Path))
-@format_option
+@format_option("markdown", "json")
 def diff_command(good: Path, bad: Path, output_format: str) -> None:
     """Show what changed in the environment between two runs.
 

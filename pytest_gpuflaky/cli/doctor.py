@@ -7,19 +7,14 @@ from dataclasses import asdict
 
 import click
 
+from pytest_gpuflaky.cli.output import format_option
 from pytest_gpuflaky.gpu.fitness import CardState, MachineState, examine_machine
 from pytest_gpuflaky.gpu.readings import gibibytes
 from pytest_gpuflaky.report.escaping import plain_line
 
 
 @click.command("doctor")
-@click.option(
-    "--format",
-    "output_format",
-    type=click.Choice(["text", "json"], case_sensitive=False),
-    default="text",
-    help="The form of the output.",
-)
+@format_option("json")
 @click.pass_context
 def doctor_command(context: click.Context, output_format: str) -> None:
     """Say whether this machine's GPUs are fit to run tests.

@@ -9,6 +9,7 @@ from dataclasses import asdict
 
 import click
 
+from pytest_gpuflaky.cli.output import format_option
 from pytest_gpuflaky.cli.project import project_settings
 from pytest_gpuflaky.errors.advice import effect_on_context, explain
 from pytest_gpuflaky.errors.grouping import Group, group_errors
@@ -24,13 +25,7 @@ _ZIP_GZIP_OR_UTF16 = r"PK\x03\x04|\x1f.\x08|.{0,6}(?:[^\0]\0){4}"
 
 @click.command("explain")
 @click.argument("log", required=False)
-@click.option(
-    "--format",
-    "output_format",
-    type=click.Choice(["text", "json"], case_sensitive=False),
-    default="text",
-    help="The form of the output.",
-)
+@format_option("json")
 @click.pass_context
 def explain_command(context: click.Context, log: str | None, output_format: str) -> None:
     """Name and explain the GPU errors in a log, or one error code.

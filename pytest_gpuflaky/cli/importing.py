@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from pytest_gpuflaky.cli.listing import format_option
+from pytest_gpuflaky.cli.output import format_option
 from pytest_gpuflaky.cli.project import project_settings, registry_option
 from pytest_gpuflaky.quarantine.entry import Entry
 from pytest_gpuflaky.quarantine.importers.importing import Harvest, merge, read_files
@@ -18,7 +18,7 @@ from pytest_gpuflaky.settings import Settings
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @click.option("--issue", metavar="REF", default="", help="The issue for entries that name none.")
 @click.option("--reason", metavar="TEXT", default="", help="The reason for entries that give none.")
-@format_option
+@format_option("json")
 @registry_option
 def import_command(
     files: tuple[str, ...], issue: str, reason: str, output_format: str, registry: str | None
@@ -27,7 +27,7 @@ def import_command(
 
     Reads lists of node ids, TensorRT-LLM's waives.txt, PyTorch's disabled-tests JSON, and the unconditional
     skips for GPU errors in Python files and folders. It adds them to the registry and changes no other file.
-    It exits 1 if it left a line out, and names each one.
+    Exits 1 if it left a line out, and names each one.
     """
     settings = project_settings(registry)
     paths = [Path(file if os.path.exists(file) else file.replace("\\", "/")) for file in files]

@@ -2,6 +2,7 @@
 
 import click
 
+from pytest_gpuflaky.cli.output import format_option
 from pytest_gpuflaky.lint.checking import check_files, plan
 from pytest_gpuflaky.lint.configuration import Flags
 from pytest_gpuflaky.lint.rules import Finding, Rule, rules_named
@@ -22,13 +23,7 @@ def _rules(context: click.Context, parameter: click.Parameter, words: tuple[str,
 @click.option("--select", metavar="CODES", multiple=True, callback=_rules, help="Apply only these rules.")
 @click.option("--ignore", metavar="CODES", multiple=True, callback=_rules, help="Leave these rules out.")
 @click.option("--strict/--no-strict", default=None, help="Also flag every .cuda and every device string.")
-@click.option(
-    "--format",
-    "output_format",
-    type=click.Choice(["text", "json", "github"], case_sensitive=False),
-    default="text",
-    help="github prints annotations.",
-)
+@format_option("json", "github")
 def lint_command(
     paths: tuple[str, ...],
     folders: tuple[str, ...],
@@ -40,7 +35,10 @@ def lint_command(
     """Find hard-wired devices, and GPU skips with no issue.
 
     Reads Python files and folders without running them. Settings go under [tool.gpuflaky.lint] in
-    pyproject.toml. To exempt a line, end it with `# gpuflaky: ignore` or `# gpuflaky: ignore[GPU101]`.
+    pyproject.toml. Exits 1 if it finds anything. --format github prints annotations.
+
+    \b
+    To exempt a line: `# gpuflaky: ignore`, or `# gpuflaky: ignore[GPU101]`.
 
     \b
     GPU001  a file that Python cannot read

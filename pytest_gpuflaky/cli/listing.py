@@ -5,31 +5,16 @@ from typing import Any
 
 import click
 
+from pytest_gpuflaky.cli.output import warn
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.quarantine.links import Links
 from pytest_gpuflaky.quarantine.survey import Listing, Survey, survey_tests
-from pytest_gpuflaky.report.escaping import plain_block, plain_line
 from pytest_gpuflaky.settings import Settings
 
-format_option = click.option(
-    "--format",
-    "output_format",
-    type=click.Choice(["text", "json"], case_sensitive=False),
-    default="text",
-    help="Default: text.",
-)
 collect_option = click.option(
     "--no-collect", is_flag=True, help="Do not collect the tests: quicker, but blind to markers."
 )
 pytest_arguments = click.argument("arguments", metavar="[-- PYTEST_ARGUMENTS]", nargs=-1)
-
-
-def say(line: str = "") -> None:
-    click.echo(plain_line(line))
-
-
-def warn(text: str) -> None:
-    click.echo(f"Warning: {plain_block(text)}", err=True)
 
 
 def survey_if_possible(settings: Settings, arguments: Sequence[str]) -> Survey | None:

@@ -7,16 +7,17 @@ from pathlib import Path
 import click
 import pytest
 
+from pytest_gpuflaky.cli.output import warn
 from pytest_gpuflaky.options import OPTIONS
 from pytest_gpuflaky.plugin.internals import find_configuration
 from pytest_gpuflaky.problems import InputError
-from pytest_gpuflaky.settings import Settings, resolve_settings
+from pytest_gpuflaky.settings import Settings, misspelt_variables, resolve_settings
 
 registry_option = click.option(
-    "--registry", metavar="PATH", help="The quarantine registry. Default: as for the plugin."
+    "--registry", metavar="PATH", help="The registry. Default: the plugin's, usually gpuflaky.toml."
 )
 history_option = click.option(
-    "--history", metavar="PATH", help="The folder of run records. Default: as for the plugin."
+    "--history", metavar="PATH", help="The folder of run records. Default: the plugin's, usually .gpuflaky."
 )
 
 
@@ -30,7 +31,19 @@ def project_settings(registry: str | None = None, history: str | None = None) ->
         raise InputError(f"The pytest configuration cannot be read: {error}") from None
     given = {"gpuflaky_registry": registry, "gpuflaky_history": history}
     flags.update({key: value for key, value in given.items() if value})
+    for notice in misspelt_variables(os.environ):
+        warn(notice)
     return resolve_settings(flags, os.environ, ini, root, Path.cwd())
+
+
+def settings_for_reading(registry: str | None, history: str | None = None) -> Settings:
+    """A misspelt path would otherwise pass for an empty quarantine, or for a clean history."""
+    settings = project_settings(registry, history)
+    if settings.registry != settings.root / "gpuflaky.toml" and not os.path.exists(settings.registry):
+        warn(f"the registry {settings.registry} does not exist, so it has no entries.")
+    if history and settings.history and not os.path.exists(settings.history):
+        warn(f"the history {settings.history} does not exist, so it has no runs.")
+    return settings
 
 
 def _flags_in(arguments: list[str]) -> dict[str, str]:

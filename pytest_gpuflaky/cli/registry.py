@@ -11,23 +11,16 @@ from typing import Any
 
 import click
 
-from pytest_gpuflaky.cli.listing import (
-    collect_option,
-    format_option,
-    listing_json,
-    pytest_arguments,
-    say,
-    survey_if_possible,
-    warn,
-)
-from pytest_gpuflaky.cli.project import project_settings, registry_option
+from pytest_gpuflaky.cli.listing import collect_option, listing_json, pytest_arguments, survey_if_possible
+from pytest_gpuflaky.cli.output import format_option, say, warn
+from pytest_gpuflaky.cli.project import project_settings, registry_option, settings_for_reading
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.quarantine.entry import Entry, read_entry
 from pytest_gpuflaky.quarantine.links import Links
 from pytest_gpuflaky.quarantine.matching import Matcher
 from pytest_gpuflaky.quarantine.registry import load_registry
 from pytest_gpuflaky.quarantine.survey import Listing, list_quarantine
-from pytest_gpuflaky.quarantine.values import read_text, utc_today
+from pytest_gpuflaky.quarantine.values import is_placeholder, read_text, utc_today
 from pytest_gpuflaky.records.history import find_records, read_records
 from pytest_gpuflaky.report.escaping import json_text
 from pytest_gpuflaky.report.findings import counted
@@ -45,7 +38,9 @@ _when_option = click.option(
 @click.argument("test")
 @click.option("--issue", metavar="REF", help="A URL, '#12' or 'org/repo#12'. A new entry needs one.")
 @click.option("--reason", metavar="TEXT", help="Why the test is in quarantine.")
-@click.option("--error", multiple=True, metavar="ERROR", help="Excuse only this code, name or category.")
+@click.option(
+    "--error", multiple=True, metavar="ERROR", help="Excuse only this code, name or category. Repeatable."
+)
 @click.option("--expires", metavar="DATE", help="The last day: 2027-03-01, or 30d from today, or never.")
 @_when_option
 @registry_option
@@ -86,6 +81,8 @@ def add_command(
         entry = editor.put(entry)
     say(f"{'Updated' if old else 'Added'} {entry.test} in {settings.registry.name}")
     _show_details(entry, Links(settings.root, editor.registry.issue_url))
+    if is_placeholder(entry.issue):
+        warn(f"{entry.issue} is no issue, so `gpuflaky check` fails until you add the test again with one.")
     file = entry.test.partition("::")[0]
     if "*" not in file and not os.path.exists(settings.root / file):
         warn(f"there is no {file} under {settings.root}. `gpuflaky check` finds entries that match no test.")
@@ -121,15 +118,18 @@ def remove_command(test: str, when: tuple[str, ...], registry: str | None) -> No
 
 
 @click.command()
-@format_option
+@format_option("json")
 @collect_option
 @registry_option
 @pytest_arguments
 def list_command(
     output_format: str, no_collect: bool, registry: str | None, arguments: tuple[str, ...]
 ) -> None:
-    """Show the registry's entries and the quarantine markers."""
-    settings = project_settings(registry)
+    """Show the registry's entries and the quarantine markers.
+
+    Arguments after -- go to pytest, which collects the tests to find the markers.
+    """
+    settings = settings_for_reading(registry)
     loaded = load_registry(settings.registry)
     listings = list_quarantine(
         loaded, None if no_collect else survey_if_possible(settings, arguments), settings.root
@@ -225,6 +225,10 @@ def _conditions(pairs: Sequence[str]) -> dict[str, Any]:
             examples = "gpu=A30, 'driver<550', 'packages.torch<2.5' or env.UCX_TLS=cuda"
             raise ValueError(f"when: expected a condition such as {examples}, not {pair!r}")
         key, name, value = found[1].lower(), found[2], found[3]
+        if key == "env" and value.startswith(("!=", "<", ">")):
+            raise ValueError(
+                f"when: a variable can only be equal to a value, as in env.{name}=1, not {pair!r}"
+            )
         values = table.setdefault(key, {}).setdefault(name, []) if name else table.setdefault(key, [])
         values.append(value)
     return table

@@ -6,16 +6,9 @@ from typing import Any
 
 import click
 
-from pytest_gpuflaky.cli.listing import (
-    collect_option,
-    format_option,
-    listing_json,
-    pytest_arguments,
-    say,
-    survey_if_possible,
-    warn,
-)
-from pytest_gpuflaky.cli.project import history_option, project_settings, registry_option
+from pytest_gpuflaky.cli.listing import collect_option, listing_json, pytest_arguments, survey_if_possible
+from pytest_gpuflaky.cli.output import format_option, say, warn
+from pytest_gpuflaky.cli.project import history_option, registry_option, settings_for_reading
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.quarantine.entry import Entry
 from pytest_gpuflaky.quarantine.links import Links
@@ -53,26 +46,23 @@ def _share(context: click.Context, parameter: click.Parameter, text: str) -> flo
     metavar="SHARE",
     default=f"{_DEFAULT.max_rate:.0%}",
     callback=_share,
-    show_default=True,
-    help="The failure rate to rule out.",
+    help=f"The failure rate to rule out. Default: {_DEFAULT.max_rate:.0%}.",
 )
 @click.option(
     "--confidence",
     metavar="SHARE",
     default=f"{_DEFAULT.confidence:.0%}",
     callback=_share,
-    show_default=True,
-    help="How surely to rule it out.",
+    help=f"How surely to rule it out. Default: {_DEFAULT.confidence:.0%}.",
 )
 @click.option(
     "--min-runs",
     metavar="N",
     type=click.IntRange(1),
     default=_DEFAULT.runs,
-    show_default=True,
-    help="The fewest runs that the passes must come from.",
+    help=f"The fewest runs that the passes must come from. Default: {_DEFAULT.runs}.",
 )
-@format_option
+@format_option("json")
 @collect_option
 @registry_option
 @history_option
@@ -90,9 +80,10 @@ def release_command(
 ) -> None:
     """List quarantined tests that have proved healthy.
 
-    The evidence comes from runs with --gpuflaky-quarantined=only or run, and --gpuflaky-repeat.
+    The evidence comes from runs with --gpuflaky-quarantined=only or run, and --gpuflaky-repeat. Arguments
+    after -- go to pytest, which collects the tests to find the markers.
     """
-    settings = project_settings(registry, history)
+    settings = settings_for_reading(registry, history)
     if history and settings.history and not settings.history.exists():
         raise InputError(f"--history: {settings.history} does not exist.")
     loaded = load_registry(settings.registry)

@@ -1,6 +1,7 @@
 """`gpuflaky report`."""
 
 import gc
+import os
 import sys
 from datetime import datetime, timezone
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from pytest_gpuflaky.cli.project import history_option, project_settings, registry_option
+from pytest_gpuflaky.cli.project import history_option, registry_option, settings_for_reading
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.records.history import find_records, read_records
 from pytest_gpuflaky.report.escaping import json_text, plain_line
@@ -27,7 +28,7 @@ RECORDS_WORTH_A_BAR = 100
     "--format",
     "format_name",
     type=click.Choice(["text", "markdown", "html", "json"], case_sensitive=False),
-    help="Default: by the ending of the output file, else text.",
+    help="The form of the output. Default: by the ending of the output file, else text.",
 )
 @click.option(
     "-o",
@@ -48,10 +49,11 @@ def report_command(
 
     Reads the history, or the given records and folders of records.
     """
-    settings = project_settings(registry, history)
+    settings = settings_for_reading(registry, history)
     files = find_records(records or filter(None, [settings.history]))
-    if output and output.exists() and any(output.samefile(path) for path in records if path.is_file()):
-        raise InputError(f"{output} is one of the records to read. Give -o another name.")
+    sources = (path for path in (*records, settings.registry) if os.path.isfile(path))
+    if output and os.path.exists(output) and any(map(output.samefile, sources)):
+        raise InputError(f"{output} is one of the files that the report reads. Give -o another name.")
     gc.disable()  # Records hold no cycles, and searching them for some took 7% of the time.
     try:
         report = _build(files, settings)

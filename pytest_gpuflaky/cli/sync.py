@@ -8,8 +8,8 @@ from functools import partial
 
 import click
 
-from pytest_gpuflaky.cli.listing import format_option, say, warn
-from pytest_gpuflaky.cli.project import history_option, project_settings, registry_option
+from pytest_gpuflaky.cli.output import format_option, say, warn
+from pytest_gpuflaky.cli.project import history_option, registry_option, settings_for_reading
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.quarantine.links import Links
 from pytest_gpuflaky.quarantine.registry import load_registry
@@ -35,7 +35,7 @@ from pytest_gpuflaky.settings import Settings
 @click.command("sync")
 @click.option("--write", is_flag=True, help="File the missing issues, and store new and moved links.")
 @click.option("--api-url", metavar="URL", help="The tracker's API. Default: the usual one for issue_url.")
-@format_option
+@format_option("json")
 @registry_option
 @history_option
 def sync_command(
@@ -46,7 +46,7 @@ def sync_command(
     Reports the entries whose issue is closed, moved, gone or missing, and exits 1 if there are any. It never
     removes an entry: `gpuflaky release` does that, on evidence. The token comes from GPUFLAKY_TOKEN.
     """
-    settings = project_settings(registry, history)
+    settings = settings_for_reading(registry, history)
     loaded = load_registry(settings.registry)
     rows: list[Row] = []
     changes: list[Change] = []

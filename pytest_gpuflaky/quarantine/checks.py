@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Literal
 
 from pytest_gpuflaky.quarantine.survey import Listing, Survey
+from pytest_gpuflaky.quarantine.values import is_placeholder
 
 Rule = Literal["expired", "no-issue", "duplicate", "unmatched", "over-budget", "not-collected"]
 _NEIGHBOURS = 10
@@ -33,6 +34,9 @@ def check_entries(listings: Sequence[Listing], today: date) -> Iterator[Finding]
             yield Finding("expired", place, message, test)
         if entry.issue is None:
             message = f"{test} has no issue. Give it one with `gpuflaky add`, or `gpuflaky sync --write`."
+            yield Finding("no-issue", place, message, test)
+        elif is_placeholder(entry.issue):
+            message = f"{test} has {entry.issue!r} in place of an issue. Give it a number or a link."
             yield Finding("no-issue", place, message, test)
         earlier = first.setdefault(entry.identity, listing)
         if earlier is not listing:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from functools import cache
 from typing import TYPE_CHECKING, Any, Protocol
@@ -110,10 +111,11 @@ def _brief(values: Values) -> str | list[str]:
 
 
 def _read_models(value: object) -> Values:
-    models = read_words(value)
-    if not all(map(_words, models)):
-        raise ValueError(f'expected a model such as "A30", not {value!r}')
-    return models
+    models = {model.strip() for text in read_words(value) for model in re.split(r"[,|/]| or ", text)}
+    # Only words are compared, so "!=A30" would hold on exactly the card that it means to leave out.
+    if any(not _words(model) or re.search(r"(?i)[!<>*]|\bnot ", model) for model in models):
+        raise ValueError(f'expected a model such as "A30", or a list such as ["A30", "L4"], not {value!r}')
+    return tuple(sorted(models))
 
 
 def _read_ranges(value: object) -> Values:
@@ -185,10 +187,11 @@ def _specifiers(text: str) -> "SpecifierSet":
 
     series = re.fullmatch(r"=?\s*([0-9]+(?:\.[0-9]+)*)(?:\.[*xX])?", text)
     spelt_out = f"=={series[1]}.*" if series else f"=={text}" if text[:1].isdigit() else text
-    try:
-        return SpecifierSet("" if text == "*" else spelt_out or "?")
-    except InvalidSpecifier:
-        raise ValueError(f'expected a version or a range such as ">=12.1,<12.4", not {text!r}') from None
+    # PEP 440 would read the span "535-550" as one post-release, which nothing has.
+    if not re.fullmatch(r"[0-9.]+-[0-9]+", text):
+        with suppress(InvalidSpecifier):
+            return SpecifierSet("" if text == "*" else spelt_out or "?")
+    raise ValueError(f'expected a version or a range such as ">=12.1,<12.4", not {text!r}')
 
 
 @cache

@@ -20,6 +20,7 @@ from pytest_gpuflaky.quarantine.matching import Matcher
 from pytest_gpuflaky.quarantine.registry import load_registry, read_registry_text
 from pytest_gpuflaky.quarantine.values import read_issue_url, utc_today
 from pytest_gpuflaky.records.model import Notice, QuarantineNote
+from pytest_gpuflaky.report.escaping import plain_line
 
 _EXPIRIES_NAMED = 3
 
@@ -114,10 +115,8 @@ class Quarantine:
         else:
             form = self._links.new_issue(entry)
             reason += f", no issue yet: file one at {form}" if form else ", no issue yet"
-        # A control character in a reason would reach the terminal as it is.
-        return Hold(
-            entries, "".join(filter(str.isprintable, reason)) if not reason.isprintable() else reason, note
-        )
+        # pytest prints a reason as it is, to a terminal or a CI runner that obeys what is in it.
+        return Hold(entries, plain_line(reason), note)
 
     def expiry_notices(self) -> list[Notice]:
         """About the expired entries that `hold` has met."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_gpuflaky.problems import InputError
+from pytest_gpuflaky.quarantine.conditions import KEYS
 from pytest_gpuflaky.quarantine.entry import Entry, read_entry
 from pytest_gpuflaky.quarantine.values import read_budget, read_issue_url, suggestion
 
@@ -123,7 +124,11 @@ def _parse_toml(path: Path, text: str) -> dict[str, Any]:
     place = re.search(r"at line (\d+)", problem)
     source = text.split("\n")[int(place[1]) - 1].strip() if place else ""
     cure = "Text goes in quotes, and each entry starts with [[quarantine]]."
-    if "\\" in source:
+    if problem.startswith("Cannot overwrite"):
+        cure = "The key is given twice: keep one, or start a new entry above it with [[quarantine]]."
+    elif re.match(r"(?i)(expires|added) *= *[0-9]", source):
+        cure = "Write a day that exists as year-month-day, such as 2027-03-01."
+    elif "\\" in source:
         cure = "Write paths with /, or put text that has a backslash in 'single quotes'."
     if unusual := next((c for c in source if c != "\t" and not c.isprintable()), None):
         cure = f"The line has the invisible character {unusual!a}: type it again with plain spaces."
@@ -170,6 +175,8 @@ def _explain(path: Path, text: str, problem: "ErrorDetails") -> str:
     named = re.match(r"unknown key '(.+?)'", message)
     if named and named[1] in ("version", "issue_url", "budget"):
         message = f"{named[1]} belongs at the top of the file, above the first [[quarantine]]."
+    elif named and not field and named[1].lower() in KEYS:
+        message = f"{named[1]} is a condition. Write it as when = {{ {named[1]} = ... }}."
     place = str(path)
     if blocks := split_blocks(text)[1]:
         place = _place(path, blocks[number].text, field or (named[1] if named else ""), blocks[number].line)

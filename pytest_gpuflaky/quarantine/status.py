@@ -278,6 +278,8 @@ def _summarise(
         )
     weakest = tests[0]
     text = f"{_count(weakest.passes, 'pass', 'passes')} in {_count(weakest.runs, 'run', 'runs')}"
+    if not weakest.passes:
+        text = "0 passes"
     if weakest.last_failure:
         text += f" since it failed on {weakest.last_failure[:10]}"
     missing = [_count(missing_passes, "more pass", "more passes")] if missing_passes else []

@@ -168,6 +168,7 @@ def test_the_place_counts_characters_and_follows_a_chain(lint):
         "def test():\n    pytest.skip('device-side assert')",
         "class T:\n    def setUp(self):\n        self.skipTest('hangs on GPU')",
         "raise unittest.SkipTest('CUDA_ERROR_ILLEGAL_ADDRESS')",
+        "@pytest.mark.skip('no kernel image is available')\ndef test(): pass",
         "@pytest.mark.skip('CUDA error #709')\ndef test(): pass",
         "@pytest.mark.skip('flaky with GPT-2 on CUDA-12, https://example.org/manual')\ndef test(): pass",
     ],

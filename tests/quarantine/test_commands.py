@@ -89,6 +89,29 @@ def test_add_takes_the_signature_of_the_tests_latest_error_from_the_history(suit
     assert [entry.signature for entry in entries(suite)] == [error.signature, ""]
 
 
+@pytest.mark.parametrize("issue", ["ISSUE", "#NUMBER", "todo"])
+def test_a_placeholder_does_not_pass_for_an_issue(gpuflaky, issue):
+    assert "is no issue" in gpuflaky("add", "tests", "--issue", issue).stderr
+    result = gpuflaky("check", "--no-collect", "--format=json")
+    assert (result.status, [each["rule"] for each in result.json["findings"]]) == (1, ["no-issue"])
+
+
+@pytest.mark.parametrize("command", ["list --no-collect", "release --no-collect", "sync", "report"])
+def test_a_misspelt_registry_or_variable_is_mentioned(suite, gpuflaky, command):
+    suite.env["GPUFLAKY_HISTROY"] = "runs"
+    result = gpuflaky(*command.split(), "--registry", "typo.toml")
+    assert result.status == 0
+    assert "typo.toml does not exist" in result.stderr
+    assert "Did you mean GPUFLAKY_HISTORY?" in result.stderr
+
+
+def test_a_reason_that_the_output_cannot_encode_is_spelt_out(suite):
+    write_registry(suite, "test = 'tests'; reason = '\u65e5'")
+    result = suite.gpuflaky("list", "--no-collect", env={"PYTHONIOENCODING": "cp1252"})
+    assert (result.status, result.stderr) == (0, "")
+    assert r"reason: \u65e5" in result.stdout
+
+
 def test_adding_an_expired_test_again_quarantines_it_again(suite, gpuflaky):
     write_registry(suite, "test = 'tests'; issue = 1; expires = 2001-01-01")
     gpuflaky("add", "tests", "--issue", "2")
@@ -105,6 +128,7 @@ def test_adding_an_expired_test_again_quarantines_it_again(suite, gpuflaky):
         (["add", "a.py", "--issue", "1", "--expires", "soon"], "--expires: expected a date"),
         (["add", "a.py", "--issue", "1", "--when", "A30"], "--when: expected a condition"),
         (["add", "a.py", "--issue", "1", "--when", "gpus=A30"], "Did you mean 'gpu'?"),
+        (["add", "a.py", "--issue", "1", "--when", "env.A!=1"], "can only be equal"),
         (["add", "a.py", "--issue", "1", "--reason", "\udcff"], "not valid Unicode"),
         (
             ["remove", "tests/test_it.py::TestModel::test_save"],

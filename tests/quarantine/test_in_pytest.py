@@ -34,12 +34,13 @@ def test_a_skip_links_the_issue_points_at_the_test_and_sets_nothing_up(suite):
     write_registry(
         suite,
         "test = 'test_it.py::test_save'; issue = 4439; reason = 'jit.save loses the context'; error = 709",
-        "test = 'test_it.py::TestOld'",
+        "test = 'test_it.py::TestOld'; reason = '##[error]x'",
         "test = 'test_it.py::test_expired'; expires = 2001-01-01",
     )
     result = suite.pytest("-rs")
     assert result.counts == {"skipped": 2, "passed": 1}
     assert suite.calls("setup") == 0
+    assert "##[" not in result.output
     assert (
         "test_it.py:5: GPU quarantine: jit.save loses the context (CUDA error 709, "
         "CUDA_ERROR_CONTEXT_IS_DESTROYED), see https://github.com/org/repo/issues/4439"

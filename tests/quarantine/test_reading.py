@@ -73,6 +73,15 @@ def test_parameters_and_inner_spaces_are_left_alone(test):
     assert only_entry(registry_text(test=f"'{test}'")).test == test
 
 
+def test_a_windows_path_may_hold_what_newer_toml_takes_for_an_escape():
+    assert read_entry({"test": "tests\x1b2e"}).test == "tests/e2e"
+
+
+@pytest.mark.parametrize("typed", ["A30, L4", "L4|A30", "A30 or L4"])
+def test_several_models_in_one_string_are_a_list(typed):
+    assert read_entry({"test": "a.py", "when": {"gpu": typed}}).when.gpu == ("A30", "L4")
+
+
 def test_a_bare_version_keeps_its_trailing_zero():
     assert only_entry(registry_text(test='"a.py"', when="{ cuda = 12.10 }")).when.cuda == ("12.10",)
 
@@ -88,6 +97,12 @@ def test_a_bare_version_keeps_its_trailing_zero():
         (START + 'test = "b.py"\nwhen = { driver = "new" }\n', "when: driver: expected a version or a range"),
         (START + 'test = "b.py"\nwhen = { platform = "linus" }\n', "Did you mean 'linux'?"),
         (START + 'test = "b.py"\nwhen = { gpu = [] }\n', "the list is empty"),
+        (START + 'test = "b.py"\nwhen = { gpu = "!=A30" }\n', "when: gpu: expected a model"),
+        (START + 'test = "b.py"\nwhen = { gpu = "RTX 40*" }\n', "when: gpu: expected a model"),
+        (START + 'test = "b.py"\nwhen = { driver = "535-550" }\n', "expected a version or a range"),
+        (START + 'test = "b.py"\ngpu = "A30"\n', "line 8 (entry 2): gpu is a condition"),
+        (START + 'test = "b.py"\ntest = "c.py"\n', "The key is given twice"),
+        (START + 'test = "b.py"\nexpires = 2027-3-1\n', "as year-month-day"),
         (
             START + 'test = "b.py"\nexpires = "01/02/2027"\n',
             "line 8 (entry 2): expires: expected a date as year",

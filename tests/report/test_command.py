@@ -88,6 +88,16 @@ def test_given_records_replace_the_history_and_count_once(report, tmp_path):
     assert "torn.json is torn" in result.json["problems"][0]
 
 
+def test_the_registry_is_never_overwritten(report, tmp_path):
+    (tmp_path / "gpuflaky.toml").write_text("version = 1")
+    assert report("-o", "gpuflaky.toml").status == 2
+    assert (tmp_path / "gpuflaky.toml").read_text() == "version = 1"
+
+
+def test_a_misspelt_history_is_mentioned(report):
+    assert "typo does not exist" in report("--history", "typo").stderr
+
+
 def test_the_output_file_chooses_the_format(report, tmp_path):
     assert report("-o", "out/report.JSON").stdout == ""
     assert json.loads((tmp_path / "out/report.JSON").read_text())["runs"] == 0

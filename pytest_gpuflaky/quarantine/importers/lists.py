@@ -14,7 +14,9 @@ from pytest_gpuflaky.quarantine.importers.outcomes import Refused, Taken, take
 MAX_LINE_CHARACTERS = 8192
 _PLATFORM = re.compile(r"full: *([^/\\\[]*)[/\\]", re.IGNORECASE)
 _ID_END = re.compile(r"\s(?:#|(?P<word>SKIP|XFAIL|UNSTABLE|TIMEOUT|ISOLATION)(?![^\s(#]))", re.IGNORECASE)
-_NAMES = re.compile(r"(?:\s*::\s*[^\s:]+)*\s*")
+_NAMES = re.compile(r"(?:\s*::\s*[^\s:,;#]+)*\s*")
+# After a closing bracket: a second id, or the rest of a line of `pytest -v`.
+_RUNS_ON = re.compile(r"\][\s,;]+(?:\S+\.py::|(?:PASSED|FAILED|ERROR|SKIPPED)\b)")
 _NOT_AN_ID = "expected a node id such as tests/test_a.py::test_b, then perhaps SKIP (reason)"
 
 
@@ -81,7 +83,8 @@ def _tests(ids: str, root: Path, is_waiver: bool) -> list[str]:
     if re.search(r"(?:^|\s)-{1,2}[a-z]", head):
         raise ValueError("an entry cannot select with an option such as -k; list the node ids instead")
     path, separator, names = head.partition("::")
-    if (bracket and not parameters.endswith("]")) or not _NAMES.fullmatch(separator + names):
+    runs_on = bracket and (not parameters.endswith("]") or _RUNS_ON.search(parameters))
+    if runs_on or not _NAMES.fullmatch(separator + names):
         raise ValueError(_NOT_AN_ID)
     if path.strip() and os.path.exists(root / path.strip().replace("\\", "/")):
         return [ids]

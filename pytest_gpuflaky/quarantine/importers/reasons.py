@@ -28,6 +28,8 @@ _FLAKINESS = re.compile(
     re.IGNORECASE,
 )
 
+_NO_DEVICE = ("CUDA_ERROR_NO_DEVICE", "GPU_NOT_FOUND")
+
 _LINK = re.compile(r"https?://[^\s<>\"'`()\[\]]+")
 # A link to a manual is no issue; those of every tracker end in a number, or nearly.
 _NUMBERED = re.compile(r"://[^/]+/(?:.*[/=+_-])?[A-Za-z]?\d+(?:[/?#&]|$)")
@@ -54,7 +56,7 @@ def names_gpu_error(reason: str) -> bool:
 def _named_error(reason: str) -> GpuError | None:
     """The very error, where the reason names one. "Needs a CUDA device" is a capability, not an error."""
     error = errors.classify(reason)
-    return None if error is None or error.category == "setup" else error
+    return None if error is None or error.name in _NO_DEVICE else error
 
 
 def error_code(reason: str) -> int | None:
