@@ -86,7 +86,7 @@ class Digest:
         """Failures and attempts, by test and run, where a quarantined test was repeated."""
         self.card_names: dict[str, str] = {}
         self.blamed_hosts: dict[str, set[int]] = defaultdict(set)
-        """The runs with a `hardware` verdict."""
+        """The runs in which an error or NVML blamed a card."""
         self.retried_tests = 0
         self._launches: dict[str, int] = {}
 
@@ -188,7 +188,7 @@ class Digest:
         history.counts[found.test.nodeid] += is_new or found.test.nodeid not in history.counts
         card = found.witness.gpu or next((card.uuid for card in environment.gpus), "")
         host = found.test.host or environment.host
-        if found.kind == "hardware":
+        if found.blames_card:
             self.blamed_hosts[host].add(number)
         sites = _sites(host, card, environment.driver)
         self.runs[number].spare_sites |= sites

@@ -55,6 +55,11 @@ class Finding:
         return self.kind == "flaky" and self.error is not None and self.error.breaks_memory_safety
 
     @property
+    def blames_card(self) -> bool:
+        """Quarantine excuses such a failure and gives it no verdict, yet the card is no better for that."""
+        return self.kind == "hardware" or any(map(_blames_card, self.test.attempts))
+
+    @property
     def health(self) -> list[str]:
         return list(dict.fromkeys(note for attempt in self.test.attempts for note in attempt.health))
 
@@ -86,6 +91,8 @@ class Finding:
         if self.kind == "crashed":
             ending = "timed out" if self.witness.ending == "timed_out" else "died"
             return f"Its process {ending} with no GPU error, so it was not retried"
+        if self.kind == "noted" and any(attempt.ordinary_failure for attempt in self.test.attempts):
+            return f"It met a GPU error and another failure, and is reported as {self.test.outcome}"
         if self.kind == "noted":
             return f"It met a GPU error, and is reported as {self.test.outcome}"
         return _MEANINGS[self.kind]
@@ -151,9 +158,12 @@ def finding_for(test: TestRecord) -> Finding | None:
         return Finding(test, test.verdict, Attempt("failed", False)) if test.verdict else None
     witness = next((attempt for attempt in reversed(with_error) if attempt.launch_blocking), suspects[0])
     if test.verdict == "hardware":
-        blaming = (a for a in with_error if a.blames_card or (a.error and a.error.category == "hardware"))
-        witness = next(blaming, witness)
+        witness = next(filter(_blames_card, with_error), witness)
     return Finding(test, test.verdict or _kind_without_verdict(test, witness), witness)
+
+
+def _blames_card(attempt: Attempt) -> bool:
+    return attempt.blames_card or (attempt.error is not None and attempt.error.category == "hardware")
 
 
 def _kind_without_verdict(test: TestRecord, witness: Attempt) -> Kind:

@@ -4,7 +4,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
-from report.histories import NOW, incident, machine, quarantined, run
+from report.histories import NOW, attempt, incident, machine, quarantined, run
 
 from pytest_gpuflaky.quarantine.entry import Entry
 from pytest_gpuflaky.quarantine.links import Links
@@ -121,6 +121,11 @@ def test_a_finding_stands_until_passes_clear_it(verdict, passes, stands):
 def test_a_pass_on_another_driver_does_not_clear_a_bug():
     records = [run(2, [incident(B, "broken")]), run(1, order=ORDER, environment=machine(driver="580.1"))]
     assert actions_of(records) == [("broken", B)]
+
+
+def test_a_bad_card_is_named_though_quarantine_excused_the_failure():
+    excused = replace(quarantined(A, failures=1), attempts=(attempt("first", 214),))
+    assert actions_of([run(1, [excused])], Entry(A, "#1")) == [("machine", "host gpu-1")]
 
 
 def test_a_deleted_test_stops_needing_action():
