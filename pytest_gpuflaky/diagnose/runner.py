@@ -48,7 +48,8 @@ class Runner:
     def find(self, test: str, root: Path, modes: Sequence[Variables]) -> None:
         """Set `nodeid` from what the user typed, with its path counted from here or from the rootdir."""
         path, _, name = test.partition("::")
-        file = next((Path(os.path.abspath(p)) for p in (Path(path), root / path) if p.is_file()), None)
+        places = (folder / typed for typed in (path, path.replace("\\", "/")) for folder in (Path(), root))
+        file = next((Path(os.path.abspath(place)) for place in places if os.path.isfile(place)), None)
         if file is None:
             raise InputError(f"{path} is not a file. Give a node id, such as tests/test_a.py::test_save.")
         for mode in modes:  # The file may not import in some of them.
@@ -57,7 +58,9 @@ class Runner:
         names = {id_.partition("::")[2]: id_ for id_, where in self._files.items() if where == str(file)}
         if not names:
             output = "\n".join(self.workspace.output_tail().splitlines()[-LINES_SHOWN:])
-            raise InputError(f"pytest collected no test from {path}. It said:\n{self._safe(output)}")
+            said = f"It said:\n{self._safe(output)}" if output.strip() else "It printed nothing."
+            hint = "Check that --launcher starts the command that follows it. " * bool(self.commands.launcher)
+            raise InputError(f"pytest collected no test from {path}. {hint}{said}")
         under = [other for other in names if not name or other.startswith((f"{name}[", f"{name}::"))]
         matches = [name] if name in names else under
         if len(matches) != 1:

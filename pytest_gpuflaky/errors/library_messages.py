@@ -127,6 +127,7 @@ RAPIDS_AND_INFERENCE = (
     Rule("thrust::system::detail::bad_alloc'", 2),
     Rule("rmm::(?:out_of_memory|bad_alloc)'", 2),
     Rule("maximum pool size exceeded", 2, after="rmm"),
+    Rule(r"can't allocate \d+ bytes on device \d", 2),
     Rule("rmm_error_out_of_memory", 2),
     Rule("on startup is less than desired gpu memory utilization", "GPU_OUT_OF_MEMORY"),
     Rule("no available memory for the cache blocks", "GPU_OUT_OF_MEMORY"),

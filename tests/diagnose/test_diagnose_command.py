@@ -278,7 +278,8 @@ def test_an_interrupt_gives_a_result_and_leaves_no_process(suite):
     [
         (["test_gone.py::test_it"], "test_gone.py is not a file"),
         (["test_it.py::test_ti"], "Did you mean:\n  test_it.py::test_it["),
-        ([TEST], "names 2 tests"),
+        ([f".\\{TEST}"], "names 2 tests"),
+        ([TEST, "--launcher=false"], "Check that --launcher starts"),
         (["test_bad.py::test_it"], "No module named 'absent'"),
         ([TEST, "--", "--nonsense"], "unrecognized arguments: --nonsense"),
         ([TEST, "--launcher=no-such-launcher -n 2"], "no-such-launcher is not a program"),

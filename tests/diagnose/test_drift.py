@@ -47,6 +47,12 @@ def test_gpu_related_changes_come_first():
     ]
 
 
+@pytest.mark.parametrize("name", ["FLAGCX_DEBUG", "HCCL_BUFFSIZE", "I_MPI_OFFLOAD", "CUFFT_LOG_LEVEL"])
+def test_every_stacks_variables_are_gpu_related(name):
+    [change] = compare(Environment(), Environment(variables={name: "1"}))
+    assert change.gpu_related
+
+
 def test_another_card_of_the_same_model_is_a_change():
     [change] = compare(GOOD, replace(GOOD, gpus=(Card("GPU-9", "A30"),)))
     assert (change.good, change.bad) == ("GPU-1", "GPU-9")
