@@ -2,8 +2,9 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
+from pytest_gpuflaky.quarantine.matching import Matcher
 from pytest_gpuflaky.report.digest import RUNS_TO_CLEAR, Digest, Sighting
 from pytest_gpuflaky.report.findings import Finding, counted, place
 from pytest_gpuflaky.report.model import ACTION_TITLES, Action, Cluster, QuarantineRow, TestSummary, Victim
@@ -15,12 +16,14 @@ def in_order(actions: Iterable[Action]) -> list[Action]:
 
 
 def for_test(
-    digest: Digest, test: TestSummary, marks: str, held: Container[str], victim: Victim | None
+    digest: Digest, test: TestSummary, marks: str, quarantine: Matcher, victim: Victim | None
 ) -> Action | None:
     """The most urgent of a test's findings that still stands."""
     actions = []
     for kind, sighting in digest.tests[test.nodeid].latest_by_kind.items():
-        dealt_with = kind in ("flaky", "polluter") and test.nodeid in held
+        dealt_with = kind in ("flaky", "polluter") and any(
+            entry.when.hold_on(sighting.environment) for entry in quarantine.covering(test.nodeid)
+        )
         if not dealt_with and _stands(digest, sighting, marks):
             actions.append(_for_finding(sighting.finding, test, victim))
     return next(iter(in_order(filter(None, actions))), None)

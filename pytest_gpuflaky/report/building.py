@@ -102,9 +102,8 @@ def _test_actions(
     victims: list[Victim],
 ) -> list[Action]:
     matcher = Matcher(standing.entry for standing in standings if not standing.expired)
-    held = set(filter(matcher.covering, marks))
     by_nodeid = {victim.nodeid: victim for victim in victims}
-    found = (actions.for_test(digest, t, marks[t.nodeid], held, by_nodeid.get(t.nodeid)) for t in tests)
+    found = (actions.for_test(digest, t, marks[t.nodeid], matcher, by_nodeid.get(t.nodeid)) for t in tests)
     return list(filter(None, found))
 
 

@@ -48,6 +48,7 @@ class Sighting:
     finding: Finding
     run: int
     ci_job_url: str | None
+    environment: Environment
 
 
 @dataclass
@@ -107,9 +108,9 @@ class Digest:
         for found in findings:
             predecessor = _predecessor(record, hashes, found.test.nodeid) if found.kind == "flaky" else None
             environment = record.worker_environments.get(found.test.worker or "", record.environment)
-            sighting = Sighting(found, number, record.environment.ci_job_url)
+            sighting = Sighting(found, number, record.environment.ci_job_url, environment)
             is_new = self._add_to_test(sighting, predecessor)
-            self._add_to_signature(sighting, environment, is_new)
+            self._add_to_signature(sighting, is_new)
 
     def outcome_columns(self) -> dict[str, str]:
         """For each test with a finding, its outcome letter in every run, or `ABSENT`."""
@@ -177,8 +178,8 @@ class Digest:
         self.runs[number].verdicts[found.kind] += is_new
         return is_new
 
-    def _add_to_signature(self, sighting: Sighting, environment: Environment, is_new: bool) -> None:
-        found, number = sighting.finding, sighting.run
+    def _add_to_signature(self, sighting: Sighting, is_new: bool) -> None:
+        found, number, environment = sighting.finding, sighting.run, sighting.environment
         signature = found.error.signature or found.error.label if found.error else found.witness.ending
         history = self.signatures.setdefault(signature, SignatureHistory(sighting, number, number))
         if _worth(found) >= _worth(history.example.finding):

@@ -14,6 +14,7 @@ from pytest_gpuflaky.report.escaping import (
     printable,
     shorten,
 )
+from pytest_gpuflaky.report.phrases import span
 
 # GitHub takes 256 characters in a title and 65,536 in a body; escaping can make a text five times as long.
 _TITLE_CHARACTERS = 200
@@ -68,7 +69,9 @@ class _Draft:
         runs = sorted({seen.started_at for seen in self.cause.sightings})
         machine, attempts = latest.environment, latest.test.attempts
         facts = {
-            "Runs with this error": f"{len(runs)}, from {runs[0][:10]} to {runs[-1][:10]}",
+            "Runs with this error": f"{len(runs)}, {span(runs[0], runs[-1])}",
+            # The traceback lacks it if a child process printed it.
+            "Message": latest.attempt.error and latest.attempt.error.message,
             "Latest verdict": latest.test.verdict,
             "Attempts": ", ".join(a.outcome + (" (blocking)" if a.launch_blocking else "") for a in attempts),
             "GPU": ", ".join(sorted({card.name for card in machine.gpus})),

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from report.histories import NOW, attempt, incident, machine, quarantined, run
 
-from pytest_gpuflaky.quarantine.entry import Entry
+from pytest_gpuflaky.quarantine.entry import Entry, read_entry
 from pytest_gpuflaky.quarantine.links import Links
 from pytest_gpuflaky.records.model import ProcessOrder, TestRecord
 from pytest_gpuflaky.report.building import build_report
@@ -130,6 +130,12 @@ def test_a_bad_card_is_named_though_quarantine_excused_the_failure():
 
 def test_a_deleted_test_stops_needing_action():
     assert actions_of([run(40, [incident(B, "broken")]), run(1, order=[A])]) == []
+
+
+@pytest.mark.parametrize(("driver", "expected"), [("580", []), ("<550", [("flaky", A)])])
+def test_an_entry_deals_with_a_flake_only_where_it_applies(driver, expected):
+    entry = read_entry({"test": A, "issue": 1, "when": {"driver": driver}})
+    assert actions_of([run(1, [incident(A)], environment=machine(driver="580.1"))], entry) == expected
 
 
 def test_a_flake_in_quarantine_is_dealt_with():
