@@ -43,7 +43,7 @@ _MENTIONS = (
 )  # fmt: skip
 _MENTION_STARTS = (
     "regex:", "input:", "expected", "actual", "obtained:", "pattern '", "skipped", "xfail", "xpass", "passed",
-    "search for `", "___", "$ ", "gpuflaky ", "grep ", "echo ", "first has ",
+    "search for `", "___", "$ ", "gpuflaky ", "grep ", "echo ", "first has ", "surfaced: ", "blamed: ",
 )  # fmt: skip
 _LEAD_INS = (
     "no", "not", "without", "avoid", "avoids", "prevent", "prevents", "fix", "fixes", "fixed", "expect",
