@@ -1,16 +1,20 @@
 """Freeze the tests that the first process selected, and find them again in a later one."""
 
 import enum
+import functools
 import itertools
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
 import pytest
 
 _DEPTH, _WIDTH, _LONG = 3, 24, 80
+# pytest only numbers these in an id, and a set orders them by address.
+_TORCH_CONSTANTS = ("dtype", "layout", "memory_format", "qscheme")
 
 
 class Frozen(NamedTuple):
@@ -114,7 +118,10 @@ class Pool:
     def _digest(self, value: object) -> str:
         digest = self._digests.get(id(value))
         if digest is None:
-            digest = _describe(value, _DEPTH)
+            try:
+                digest = _describe(value, _DEPTH)
+            except Exception:  # A proxy, say, whose `__dict__` is a property.
+                digest = type(value).__name__
             if len(digest) > _LONG:
                 digest = f"{zlib.crc32(digest.encode(errors='replace')):x}"
             self._digests[id(value)] = digest
@@ -137,13 +144,30 @@ def _describe(value: Any, depth: int) -> str:
         return repr(value)
     if issubclass(kind, enum.Enum):
         return str(value._name_)
-    if issubclass(kind, type) or kind is type(_describe):
+    if issubclass(kind, type):
         return str(value.__qualname__)
+    if kind is type(_describe):
+        return f"{value.__qualname__}:{value.__code__.co_firstlineno}"
+    if kind.__name__ in _TORCH_CONSTANTS and kind.__module__ == "torch":
+        return repr(value)
+    if depth and kind is functools.partial:
+        return _describe((value.func, value.args, value.keywords), depth)
     if depth and kind in (tuple, list):
         return f"({','.join(_describe(each, depth - 1) for each in value[:_WIDTH])})"
     if depth and kind is dict:
         return _describe([part for pair in itertools.islice(value.items(), _WIDTH) for part in pair], depth)
-    if depth == _DEPTH and kind.__getattribute__ is object.__getattribute__ and kind.__dictoffset__:
-        fields = [each for name, each in vars(value).items() if not name.startswith("_")]
-        return f"{kind.__name__}{_describe(fields, 1)}"
+    if depth == _DEPTH and kind.__getattribute__ is object.__getattribute__:
+        return f"{kind.__name__}{_describe(_fields(value), 1)}"
     return str(kind.__name__)
+
+
+def _fields(value: Any) -> list[object]:
+    kind: Any = type(value)
+    fields = dict(vars(value)) if kind.__dictoffset__ else {}
+    public = [each for name, each in fields.items() if not str(name).startswith("_")]
+    if public or kind.__hash__ is not object.__hash__:
+        return public
+    # A set orders these by address, so only what they hide can tell them apart in another process.
+    members = (pair for base in kind.__mro__ for pair in vars(base).items())
+    slots = [getattr(value, name, None) for name, each in members if type(each) is MemberDescriptorType]
+    return [*fields.values(), *slots]

@@ -26,6 +26,10 @@ from pytest_gpuflaky.retry.attempt import Attempt
 
 # Options that a plugin fills with a random value, and that decide the order or the data of the tests.
 _SEED_OPTIONS = ("randomly_seed", "random_order_seed")
+_LEFT_OUT = (
+    "After a restart, a pytest_runtestloop hook left out {} of the remaining tests, so the run fails. "
+    "Choose the tests in pytest_collection_modifyitems instead."
+)
 
 
 class Succession:
@@ -119,11 +123,16 @@ class Succession:
             if ruin := self._running.collection_ruin:
                 self._decline(ruin, collection_ruin=ruin)
             self._retry(session, task) if isinstance(task, Retry) else self._resume(session, task)
+        expected = len(session.items)
         try:
-            return (yield)
+            result = yield
         finally:
             if self._selection is not None:
                 session.items = self._selection
+        stopped = session.shouldfail or session.shouldstop
+        if self._selection is not None and process.slot.begun < expected and not stopped:
+            process.notices.append(Notice(_LEFT_OUT.format(expected - process.slot.begun), "error"))
+        return result
 
     def _begin(self, session: pytest.Session) -> None:
         process = self._process

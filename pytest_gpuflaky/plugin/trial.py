@@ -81,8 +81,13 @@ class Trial:
             self._note(errors.classify(exception, patterns), "exception")
 
     def take_failure(
-        self, report: pytest.TestReport, exception: BaseException | None, patterns: tuple[str, ...]
+        self,
+        report: pytest.TestReport,
+        exception: BaseException | None,
+        patterns: tuple[str, ...],
+        excusable: bool = True,
     ) -> None:
+        """`excusable`: the failure is this test's own, so its quarantine may cover it."""
         if isinstance(exception, KnownBrokenFixture):
             self.known_broken = exception
             self._note(exception.attempt.error, "exception")
@@ -106,7 +111,7 @@ class Trial:
         self.matches_raises |= any(isinstance(leaf, self.rules.raises) for leaf in leaves)
         blamed = _blamed_line(exception, self.item)
         text = _traceback(leaves[0] if len(leaves) == 1 else exception) if exception else report.longreprtext
-        self._fail(report, _summary(exception, report), blamed, None if plain else error, text)
+        self._fail(report, _summary(exception, report), blamed, None if plain else error, text, excusable)
 
     def take_ruin(self, ruin: Ruin, report: pytest.TestReport, may_pass: bool) -> None:
         """`may_pass`: blocking launches were in force, so the test has seen the error and caught it."""
@@ -115,6 +120,7 @@ class Trial:
             return
         error = errors.error_from_code(ruin.code)
         self._note(error, "probe")
+        self.skipped |= hasattr(report, "wasxfail")  # Its marker expects it to go wrong.
         if report.passed and not (self.failed or self.skipped or may_pass):
             part = "test" if report.when == "call" else "test's teardown"
             message = f"The {part} returned normally, but left its CUDA context ruined: {error.label}."
@@ -122,7 +128,6 @@ class Trial:
             report.longrepr = (
                 f"{message}\nA kernel faulted after its launch had returned, or the error was caught."
             )
-            vars(report).pop("wasxfail", None)
             self.found_in = "probe"
             self._fail(report, message, None, error)
 
@@ -157,13 +162,14 @@ class Trial:
         blamed: SourceLine | None,
         error: GpuError | None,
         text: str = "",
+        excusable: bool = True,
     ) -> None:
         """`error` is what this one failure is due to."""
         if not self.failed:
             self.failed, self._message, self._blamed = True, message, blamed
             self._traceback = text
         hold = self.rules.hold
-        if hold is not None and hold.excuses(error):
+        if excusable and hold is not None and hold.excuses(error):
             excuse(report, hold.skip_reason)
         else:
             self.unexcused = True

@@ -174,7 +174,8 @@ class Watcher:
         self._note_so_far(trial)
         self._start_leaving(trial)
         if report.when != "teardown":
-            internals.run_phase(trial.item, "teardown", nextitem=None)
+            # Wider fixtures wait for `leave`: here, this test's xfail marker would excuse their failures.
+            internals.run_phase(trial.item, "teardown", nextitem=self._nextitem)
         self.leave(trial)
 
     def _start_leaving(self, trial: Trial) -> None:
@@ -187,8 +188,8 @@ class Watcher:
         call = internals.finalise_everything(trial.item)
         if call.excinfo is not None:
             report = pytest.TestReport.from_item_and_call(trial.item, call)
-            trial.take_failure(report, call.excinfo.value, self._warden.settings.patterns)
-            if not report.passed and trial.reports[-1].passed:
+            trial.take_failure(report, call.excinfo.value, self._warden.settings.patterns, excusable=False)
+            if not report.passed and not trial.reports[-1].failed:
                 trial.reports[-1] = report
             elif not report.passed:
                 trial.reports[-1].sections.append(("Then a wider fixture failed", report.longreprtext))

@@ -15,14 +15,14 @@ class WideFixtures:
         self.failed: str | None = None
         """The one whose setup raised during the current test."""
         self._finalised: tuple[int, list[int]] = (-1, [])
+        self._parameters: dict[str, str] = {}
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Generator[None, object, object]:
         __tracebackhide__ = True
         if fixturedef.scope == "function":
             return (yield)
-        where = request.node.nodeid
-        key = f"{fixturedef.baseid}::{fixturedef.argname}[{request.param_index}] for {where}"
+        key = self._identify(fixturedef, request)
         function = fixturedef.func
         if known := self._warden.experience.broken_fixtures.get(key):
             fixturedef.func = _raising(KnownBrokenFixture(fixturedef.argname, *known))
@@ -37,6 +37,20 @@ class WideFixtures:
         # Added last, so it runs before the fixture's own teardown can kill the process.
         request.addfinalizer(lambda: self._finalising(owner))
         return value
+
+    def _identify(self, fixturedef: Any, request: Any) -> str:
+        """A fixture that fails for one parameter, its own or another fixture's, may work for the next."""
+        known, name = self._parameters, fixturedef.argname
+        if not hasattr(request, "param"):
+            known.pop(name, None)
+        elif type(request.param) in (str, int, float, bool):
+            known[name] = repr(request.param)
+        elif any(request.param is each for each in fixturedef.params or ()):
+            known[name] = f"parameter {request.param_index}"
+        else:  # Each test numbers its own parameters from 0.
+            known[name] = f"that of test {self._warden.slot.index}"
+        parameters = {each: known[each] for each in sorted(known.keys() & request.fixturenames)}
+        return f"{fixturedef.baseid}::{name} for {request.node.nodeid} with {parameters}"
 
     def _finalising(self, owner: int) -> None:
         current = self._warden.slot.index

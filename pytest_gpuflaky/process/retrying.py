@@ -21,7 +21,10 @@ def last_finding(runner: Runner, end: End) -> Finding:
         death = examine_death(end, runner.workspace, settings)
         finding = finding_from(death, end, slot, ledger.so_far, settings.root)
     elif ledger.so_far is not None:
-        finding = ledger.so_far  # Its cleanup, on a ruined context, hung or crashed.
+        finding = ledger.so_far  # Its cleanup hung or crashed, which only a GPU error excuses.
+        if not (end.killed or finding.attempt.error or finding.attempt.context_ruined):
+            death = examine_death(end, runner.workspace, settings)
+            finding = finding if death.error else finding_from(death, end, slot, finding, settings.root)
     else:
         assert ledger.case is not None
         finding = ledger.case.findings.pop()

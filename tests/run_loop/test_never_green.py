@@ -201,14 +201,21 @@ def test_parameters_from_a_set_and_duplicated_ids(suite, each_start):
 
         @pytest.mark.parametrize("case", {Case(f"b{n}") for n in range(8)})
         def test_by_address(case): run(case.name)
+
+        class Hidden:
+            __slots__ = ("_name",)
+            def __init__(self, name): self._name = name
+
+        @pytest.mark.parametrize("case", {Hidden(f"c{n}") for n in range(8)})
+        def test_hidden(case): run(case._name)
     """,
     )
     write(suite, "def test_twice(): flake()", "test_twice.py")
     result = suite.pytest(
         "--keep-duplicates", "test_twice.py", "test_it.py", "test_twice.py", "--gpuflaky-retries=1"
     )
-    assert (result.counts["failed"], result.counts["passed"]) == (2, 16)
-    expected = [f"{kind}{n}" for kind in "ab" for n in [*range(8), 3]]
+    assert (result.counts["failed"], result.counts["passed"]) == (3, 23)
+    expected = [f"{kind}{n}" for kind in "abc" for n in [*range(8), 3]]
     assert sorted((suite.root / "ran").read_text().split()) == sorted(expected)
 
 
@@ -341,3 +348,11 @@ def test_a_conftest_that_reads_reports_in_its_fixtures(suite):
     )
     write(suite, "def test_before(): pass\ndef test_flaky(): flake()")
     assert suite.pytest().counts == {"passed": 2}
+
+
+def test_a_loop_that_shards_again_after_a_restart_is_red(suite):
+    suite.write("conftest.py", "def pytest_runtestloop(session): session.items[:] = session.items[::2]")
+    write(suite, "@pytest.mark.parametrize('n', range(8))\ndef test_it(n): flake() if n == 2 else None")
+    result = suite.pytest("--gpuflaky-retries=1")
+    assert result.status == 1
+    assert "a pytest_runtestloop hook left out 3 of the remaining tests" in result.stdout

@@ -120,16 +120,20 @@ def test_a_skip_or_xfail_stands_and_the_process_is_replaced(suite):
         def test_xfails():
             gpu.run("fault_710")
 
+        @pytest.mark.xfail
+        def test_never_synchronises():
+            gpu.launch("fault_716")
+
         def test_after():
             gpu.run()
     """)
     result = suite.pytest()
-    assert (result.status, result.counts) == (0, {"skipped": 1, "xfailed": 1, "passed": 1})
+    assert (result.status, result.counts) == (0, {"skipped": 1, "xfailed": 1, "xpassed": 1, "passed": 1})
     found = [
         (test["outcome"], test["verdict"], test["attempts"][0]["error"]["code"])
         for test in suite.record["tests"]
     ]
-    assert found == [("skipped", None, 700), ("xfailed", None, 710)]
+    assert found == [("skipped", None, 700), ("xfailed", None, 710), ("xpassed", None, 716)]
 
 
 def test_retries_that_prove_nothing_leave_the_first_failure(suite):
