@@ -24,18 +24,23 @@ class _LoadedObject(Structure):
     )
 
 
-def loaded_cuda_driver() -> CDLL | None:
-    if sys.platform == "win32":
-        from ctypes import WinDLL
+# Chosen now: a test may have `sys.platform` patched when the probe runs.
+if sys.platform == "win32":
+    from ctypes import WinDLL
 
+    def loaded_cuda_driver() -> CDLL | None:
         find = WinDLL("kernel32").GetModuleHandleW
         find.restype = c_void_p
         handle = find("nvcuda.dll")
         return WinDLL("nvcuda.dll", handle=handle) if handle else None
-    try:
-        return CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
-    except OSError:
-        return None
+
+else:
+
+    def loaded_cuda_driver() -> CDLL | None:
+        try:
+            return CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+        except OSError:
+            return None
 
 
 def mapped(*names: bytes) -> bool:

@@ -94,6 +94,7 @@ class Activation:
             workspace, self._obstacle = None, f"no temporary folder could be made: {error.strerror}"
         if workspace is None:
             return
+        front.occupy_standard_descriptors()
         folder, verbose = str(self._config.invocation_params.dir), getattr(options, "verbose", 0) > 0
         plan = make_plan(
             settings, [sys.executable, *sys.orig_argv[1:]], self._environ, folder, verbose=verbose

@@ -47,10 +47,10 @@ class _Pickler(pickle.Pickler):
         if kind is pytest.TestReport or kind is type or kind is _FUNCTION or _is_report_part(value):
             return NotImplemented
         basic: Any
-        for basic in (dict, list, tuple, int, float):
-            if isinstance(value, basic):
-                return basic, (basic(value),)
         try:
+            for basic in (dict, list, tuple, int, float):
+                if isinstance(value, basic):
+                    return basic, (basic(value),)
             return str, (str(value),)
         except Exception:
             return str, (f"<{kind.__name__}>",)

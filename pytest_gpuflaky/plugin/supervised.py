@@ -62,6 +62,12 @@ class Supervised(Warden):
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._disown)
         self.adopt(job)
+        config.add_cleanup(self._ended_in_order)
+
+    def _ended_in_order(self) -> None:
+        """pytest skips `pytest_sessionfinish` when a hook ends the run early. That is no crash."""
+        if self.job.task is None and self.slot.phase < Phase.REPORTING:
+            self.slot.phase = Phase.FINISHED
 
     def adopt(self, job: Job) -> None:
         """Take up a job: at start-up, or part of the way through collection in a copy of a template."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import signal
 import sys
@@ -42,6 +43,14 @@ def descendants(root: int) -> list[int]:
     for pid in found:
         found.extend(children[pid])
     return [pid for pid in found if pid not in ended]
+
+
+def start_tick(pid: int) -> float:
+    """When the process started, in the kernel's clock ticks; infinity for one that is gone."""
+    try:
+        return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
+    except (OSError, IndexError):
+        return math.inf
 
 
 def uses_gpu(pid: int) -> bool:

@@ -27,6 +27,13 @@ def entry_command(module: str) -> list[str]:
     return [sys.executable, "-c", code]
 
 
+def occupy_standard_descriptors() -> None:
+    """If one is closed, a file of ours would get its number, and pytest's capture would replace that file."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
 def split(plan: Plan, workspace: Workspace, kind: TemplateKind) -> Job | None:
     """Fork the supervisor. Returns a job in each test process, or None here if a fork proves unsafe."""
     ours, theirs = Link.pair()
@@ -106,6 +113,8 @@ def _passing_signals_to(supervisor: Link) -> Iterator[None]:
                 before[number] = signal.signal(number, lambda got, _: supervisor.offer(("signal", got)))
         if sys.platform != "win32":
             signal.pthread_sigmask(signal.SIG_UNBLOCK, before)
+            if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:  # That discards the run's exit status.
+                before[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
         yield
     finally:

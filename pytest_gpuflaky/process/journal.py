@@ -41,7 +41,9 @@ class JournalWriter:
     """Writes through a mapping, which outlives a crash as a write does, and costs no system call."""
 
     def __init__(self, path: Path) -> None:
-        self._file = path.open("r+b", buffering=0)
+        self._path, self._file = path, path.open("r+b", buffering=0)
+        self._identity = os.fstat(self._file.fileno())
+        self._abandoned: list[object] = []
         self._window: Any = None
         self._window_offset = self._file.seek(0, os.SEEK_END)
         self._used = self._room = 0
@@ -57,6 +59,10 @@ class JournalWriter:
         self._window[start], self._used = kind, start + size
 
     def _move_window(self, needed: int) -> None:
+        if not self._is_still_open():
+            # Never closed: their descriptors may now be those of a test's own files.
+            self._abandoned += [self._file, self._window]
+            self._file, self._window = self._path.open("r+b", buffering=0), None
         self._unmap()
         position = self._window_offset + self._used
         end = position + max(needed, _WINDOW_BYTES)
@@ -66,6 +72,13 @@ class JournalWriter:
         used = position % ALLOCATIONGRANULARITY
         window = mmap(self._file.fileno(), end - position + used, offset=position - used)
         self._window, self._window_offset, self._used, self._room = window, position - used, used, len(window)
+
+    def _is_still_open(self) -> bool:
+        """A test may have closed every descriptor."""
+        try:
+            return os.path.samestat(os.fstat(self._file.fileno()), self._identity)
+        except OSError:
+            return False
 
     def _unmap(self) -> None:
         self._room = 0

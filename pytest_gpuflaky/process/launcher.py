@@ -41,6 +41,7 @@ class Launcher:
         self._started: list[int] = []
         self._parent: TemplateKind | None = None
         self._spawned: subprocess.Popen[bytes] | None = None
+        self._lost_daemon = False
         self._lock = threading.Lock()
 
     @property
@@ -88,6 +89,8 @@ class Launcher:
             return f"cold, because --gpuflaky-start is {self._plan.settings.start}"
         if self.portable:
             return "cold, because this system cannot show that a fork is safe"
+        if self._lost_daemon:
+            return "cold, because a daemon that was started before the template has been ended"
         if job.blocking and any(kind.imported for kind in self.kinds):
             return "cold, because the template may already have read CUDA_LAUNCH_BLOCKING"
         return (
@@ -106,8 +109,19 @@ class Launcher:
 
     def end_leftovers(self) -> None:
         """The next process must not find the card held by one that a test started."""
-        if not self.portable:
+        if self.portable:
+            return
+        if leftovers := set(family.descendants(os.getpid())) - self._spared:
+            self._drop_templates_since(min(map(family.start_tick, leftovers)))
             family.end_descendants(self._spared)
+
+    def _drop_templates_since(self, tick: float) -> None:
+        """Their copies would count on a daemon, started by a conftest, that is about to be killed."""
+        with self._lock:
+            for kind, template in list(self._templates.items()):
+                if kind.imported and family.start_tick(template.pid) >= tick:
+                    self._templates.pop(kind).link.close()
+                    self._lost_daemon = True
 
     def end_everything(self, only_on_gpu: bool) -> None:
         """After a whole run, a test's daemon lives on as under plain pytest, unless it has a GPU."""

@@ -13,6 +13,8 @@ _LENGTH = struct.Struct("<Q")
 _TOKEN_BYTES = 16
 # The C class, taken now: test suites replace `socket.socket` to keep their tests off the network.
 _Socket = _socket.socket
+# Likewise, to prove that their code pickles nothing.
+_dumps, _loads = pickle.dumps, pickle.loads
 
 
 class Link:
@@ -39,7 +41,7 @@ class Link:
         return cls(one), cls(other)
 
     def send(self, message: object) -> None:
-        data = pickle.dumps(message)
+        data = _dumps(message)
         with self._sending:
             self._connection.sendall(_LENGTH.pack(len(data)) + data)
 
@@ -53,7 +55,7 @@ class Link:
     def receive(self) -> Any:
         """Raises EOFError once the peer has gone."""
         (length,) = _LENGTH.unpack(self.read(_LENGTH.size))
-        return pickle.loads(self.read(length))
+        return _loads(self.read(length))
 
     def read(self, count: int) -> bytes:
         data = bytearray()

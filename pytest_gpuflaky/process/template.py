@@ -46,7 +46,8 @@ def fork_if_alone() -> int | None:
         os.write(writer, b".")
     else:
         os.kill(pid, signal.SIGKILL)
-        os.waitpid(pid, 0)
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(pid, 0)
     os.close(reader)
     os.close(writer)
     return pid if alone else None
@@ -77,6 +78,9 @@ def serve(link: Link) -> Job:
     """Returns only in a new test process."""
     # The terminal signals the whole group, and the run still needs a process to write its summary.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+    # Ignoring it would discard the exit status of each test process.
+    if ignored := signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
         while True:
             job: Job = link.receive()
@@ -92,5 +96,7 @@ def serve(link: Link) -> Job:
     except BaseException:
         os._exit(0)
     link.close()
+    if ignored:
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return job

@@ -179,8 +179,10 @@ class _Clock:
 
     def missed(self) -> float | None:
         phase, deadlines = self._slot.phase, self._deadlines
-        if phase in _RUNNING or phase == Phase.FINISHED:
+        if phase in _RUNNING:
             limit = deadlines.test_seconds
+        elif phase == Phase.FINISHED:  # Exit handlers can hang too, but may well outlast a short test.
+            limit = deadlines.test_seconds and max(deadlines.test_seconds, _FINISHING_GRACE_SECONDS)
         elif phase == Phase.LEAVING:
             limit = min(_CLEANUP_SECONDS, deadlines.test_seconds or math.inf)
         else:

@@ -59,6 +59,25 @@ def test_an_unsafe_fork_is_not_made(suite, heavy_import, statement, reason):
     assert heavy_import() == 4
 
 
+def test_a_template_is_dropped_with_a_daemon_that_it_counts_on(suite, heavy_import):
+    suite.write(
+        "conftest.py",
+        """
+        import subprocess
+        daemon = int(subprocess.check_output("tail -f /dev/null >/dev/null 2>&1 & echo $!", shell=True))
+        import torch
+        """,
+    )
+    suite.write_tests("""
+        from conftest import daemon
+        def test_faults(): gpu.run("fault_700")
+        def test_stops_the_daemon(): os.kill(daemon, 9)
+    """)
+    result = suite.pytest("-v", "--gpuflaky-retries=0")
+    assert result.counts == {"failed": 1, "passed": 1}
+    assert "start cold, because a daemon" in result.stdout
+
+
 def test_a_seeded_generator_survives_the_fork_and_an_unseeded_one_moves_on(suite, heavy_import):
     suite.write_tests("""
         import random
