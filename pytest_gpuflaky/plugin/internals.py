@@ -186,6 +186,11 @@ def finalise_everything(item: pytest.Item) -> pytest.CallInfo[None]:
         return pytest.CallInfo.from_call(lambda: item.session._setupstate.teardown_exact(None), "teardown")
 
 
+def unreported_exceptions(item: pytest.Item) -> list[BaseException]:
+    """Of a unittest case's errors, pytest reports one in the call and one in teardown, and drops the rest."""
+    return [each.value for each in vars(item).get("_excinfo") or ()]
+
+
 def rename(report: pytest.TestReport, item: pytest.Item) -> None:
     fields = vars(report)
     fields.update({"_id": item._id} if "_id" in fields else {"nodeid": item.nodeid}, location=item.location)

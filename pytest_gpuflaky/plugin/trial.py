@@ -113,6 +113,17 @@ class Trial:
         text = _traceback(leaves[0] if len(leaves) == 1 else exception) if exception else report.longreprtext
         self._fail(report, _summary(exception, report), blamed, None if plain else error, text, excusable)
 
+    def take_unreported(self, exceptions: list[BaseException], patterns: tuple[str, ...]) -> None:
+        failure = next((report for report in self.reports if report.failed), None)
+        for each in exceptions:
+            if (
+                failure
+                and not isinstance(each, self.rules.raises)
+                and errors.classify(each, patterns) is None
+            ):
+                self.ordinary = True
+                failure.sections.append(("It also failed with", _traceback(each)))
+
     def take_ruin(self, ruin: Ruin, report: pytest.TestReport, may_pass: bool) -> None:
         """`may_pass`: blocking launches were in force, so the test has seen the error and caught it."""
         self.ruin = ruin

@@ -183,6 +183,7 @@ class Watcher:
 
     def leave(self, trial: Trial) -> NoReturn:
         """Finalise every fixture, since sessions hold servers and files, and end the process."""
+        trial.take_unreported(internals.unreported_exceptions(trial.item), self._warden.settings.patterns)
         self._note_so_far(trial)
         self._start_leaving(trial)
         call = internals.finalise_everything(trial.item)

@@ -2,8 +2,11 @@
 
 import sys
 import textwrap
+from functools import partial
 
 import pytest
+
+from pytest_gpuflaky.plugin.selection import _describe
 
 FLAKE = 'def flake(name="flake"): gpu.run("fault_709" if gpu.attempt(name) == 1 else "ok")\n'
 
@@ -104,11 +107,17 @@ def test_an_ordinary_failure_beside_a_gpu_error_is_not_retried(suite):
             if gpu.attempt("group") == 1:
                 raise ExceptionGroup("tasks", [RuntimeError("CUDA error: misaligned address"), KeyError(1)])
 
+        class TestThirdError(__import__("unittest").TestCase):
+            def tearDown(self): gpu.run()
+            def test_it(self):
+                self.addCleanup(self.assertGreater, gpu.attempt("cleanup"), 1)
+                flake()
+
         def test_after(): gpu.run()
     """,
     )
     counts = suite.pytest().counts
-    assert (counts["passed"], counts["failed"]) == (1, 1 + (sys.version_info >= (3, 11)))
+    assert (counts["passed"], counts["failed"]) == (1, 2 + (sys.version_info >= (3, 11)))
     assert suite.calls("number") == 1
 
 
@@ -356,3 +365,12 @@ def test_a_loop_that_shards_again_after_a_restart_is_red(suite):
     result = suite.pytest("--gpuflaky-retries=1")
     assert result.status == 1
     assert "a pytest_runtestloop hook left out 3 of the remaining tests" in result.stdout
+
+
+def test_parameters_that_pytest_only_numbers_are_told_apart():
+    names = {}
+    dtype = type("dtype", (), {"__module__": "torch", "__repr__": lambda self: names[self]})
+    names |= {dtype(): "torch.float16", dtype(): "torch.float32"}
+    values = [*names, partial(max, 1), partial(max, 2), lambda: 1]
+    values.append(lambda: 2)
+    assert len({_describe(value, 3) for value in values}) == len(values)

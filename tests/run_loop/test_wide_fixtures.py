@@ -34,7 +34,7 @@ def test_no_marker_excuses_a_failure_that_a_restart_brings_forward(suite):
     """)
     result = suite.pytest("--gpuflaky-quarantined=run")
     assert (result.counts["error"], result.counts["failed"]) == (3, 1), result
-    assert "FAILED test_it.py::test_isolated - The test process was killed by SIGABRT" in result.stdout
+    assert "SIGABRT" in suite.recorded("test_isolated")["attempts"][0]["message"]
 
 
 def test_a_fixture_that_is_broken_for_one_parameter_is_still_tried_for_another(suite):
