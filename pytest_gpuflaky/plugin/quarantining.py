@@ -87,7 +87,7 @@ class Quarantining:
         listed = set()
         for item in items:
             entries = covering(item.nodeid)
-            if item in marked:
+            if marked and item in marked:
                 entries = marked[item] + entries
             if not entries:
                 continue

@@ -182,6 +182,7 @@ class Succession:
                 if report.nodeid not in self._unhealthy_collection:
                     self._config.hook.pytest_collectreport(report=report)
             replay.count_failures(session, process.workspace.journal, task.failure_offsets)
+            session.testsfailed = max(session.testsfailed, process.carried.get("failures", 0))
             ordered = self._running.ordered_results
             self._replay = replay.Replay(process.workspace.journal, task.journal_bytes, ordered)
         last = session.items[task.last_index] if task.last_index >= 0 else None

@@ -224,7 +224,9 @@ class Supervised(Warden):
         self.carried.update(values)
         self._write(Kind.CARRY, _dumps(values))
 
-    def commit(self, reports: list[pytest.TestReport], recorded: list[PackedWarning]) -> None:
+    def commit(self, reports: list[pytest.TestReport], recorded: list[PackedWarning], failures: int) -> None:
+        if failures and failures != self.carried.get("failures"):
+            self.carry(failures=failures)
         if self._properties:
             self._note_properties()
         if self._coverage.active and self._coverage.is_due():

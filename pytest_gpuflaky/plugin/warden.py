@@ -81,8 +81,8 @@ class Warden:
     def note_companions(self, companions: list[int]) -> None:
         """The same for the tests whose wide fixtures the current one finalises."""
 
-    def commit(self, reports: list[pytest.TestReport], recorded: list[PackedWarning]) -> None:
-        """The test is done."""
+    def commit(self, reports: list[pytest.TestReport], recorded: list[PackedWarning], failures: int) -> None:
+        """The test is done. `failures` is the session's count, which a hook can raise with no report."""
 
     def leave(self) -> NoReturn:
         """End this process, and leave the rest to the next."""

@@ -55,7 +55,7 @@ class Watcher:
         result = yield
         self.trial = None
         if not warden.retrying:
-            warden.commit(self._logged, self.recorded)
+            warden.commit(self._logged, self.recorded, item.session.testsfailed)
             if warden.slot.stop and (stop := warden.stop()):
                 halt(item.session, stop)
         return result

@@ -374,3 +374,12 @@ def test_parameters_that_pytest_only_numbers_are_told_apart():
     values = [*names, partial(max, 1), partial(max, 2), lambda: 1]
     values.append(lambda: 2)
     assert len({_describe(value, 3) for value in values}) == len(values)
+
+
+def test_a_failure_that_a_hook_counted_without_a_report(suite):
+    suite.write_tests("""
+        def test_leaks(request): request.session.testsfailed += 1
+        def test_flaky(): gpu.run("fault_709" if gpu.attempt("flaky") == 1 else "ok")
+    """)
+    result = suite.pytest()
+    assert (result.status, result.counts) == (1, {"passed": 2})
