@@ -30,6 +30,8 @@ from pytest_gpuflaky.retry.policy import Policy
 INTERNAL_ERROR = 3
 # After this many processes in a row that got nothing done, the next does not collect. It only reports.
 _FRUITLESS_STARTS = 3
+# A kill from outside says little about the next process, so this many in a row do not count as such.
+_FORGIVEN_KILLS = 12
 
 
 class Supervisor:
@@ -41,7 +43,7 @@ class Supervisor:
         self._retried = itertools.count()
         self._case: Case | None = None
         self._last_shown = -1
-        self._fruitless = 0
+        self._fruitless = self._forgiven = 0
         self._lost_because = ""
         self._unwanted = False
         if self._queue is not None:
@@ -117,7 +119,7 @@ class Supervisor:
         runner, slot = self._runner, self._runner.slot
         commits = self._queue.detach() if self._queue else runner.ledger.commits
         if commits:
-            self._case, self._fruitless = None, 0
+            self._case, self._fruitless, self._forgiven = None, 0, 0
         if slot.begun:
             self._last_shown = slot.index
         if slot.journal_failed:
@@ -126,7 +128,10 @@ class Supervisor:
             self._fruitless = 0
             self._settle(end)
         elif not (commits and slot.phase == Phase.LEAVING):
-            self._fruitless += 1
+            if end.status == -KILL and not end.killed and self._forgiven < _FORGIVEN_KILLS:
+                self._forgiven += 1
+            else:
+                self._fruitless += 1
             if runner.vigil.stop is None:
                 self._note_death(examine_death(end, runner.workspace, self._settings), first)
 
