@@ -133,9 +133,9 @@ class Bench:
             assert process.returncode == 0
             yield usage.ru_utime + usage.ru_stime, float((self.suite.root / name).read_text())
 
-    def incidents(self, *arguments, faults, **how):
+    def incidents(self, *arguments, faults, status=1, **how):
         """From each fault to the start of the next test. A failure then ends the run."""
-        noted = self.run(*arguments, status=1, FAULTS=json.dumps(faults), LAST=faults[-1] + 1, **how)[2]
+        noted = self.run(*arguments, status=status, FAULTS=json.dumps(faults), LAST=faults[-1] + 1, **how)[2]
         return [noted[number + 1] - noted[number] for number in faults]
 
     def isolated(self):
@@ -174,7 +174,9 @@ def measure(tests, pairs):
         (plain_cpu, plain_loop), (our_cpu, our_loop) = bench.green_on_one_core()
         warm = bench.incidents(*PLUGIN, "-x", faults=bench.faults)
         [cold] = bench.incidents(*PLUGIN, "-x", "--gpuflaky-start=cold", faults=bench.faults[:1])
-        [xdist] = bench.incidents("-p", "xdist", "-n1", "--maxfail=2", faults=bench.faults[:1], KILL_WORKER=1)
+        [xdist] = bench.incidents(
+            "-p", "xdist", "-n1", "--maxfail=2", faults=bench.faults[:1], status=2, KILL_WORKER=1
+        )
         isolated, megabytes = bench.isolated(), bench.memory()
     ratios = [one / other for one, other in zip(ours, plain, strict=True)]
     green, launch, incident = map(statistics.median, (ratios, launches, warm))
