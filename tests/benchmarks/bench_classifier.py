@@ -7,6 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+FIRST_CALL_GOAL_MS = 15
 LOG_GOAL_SECONDS = 10
 MEMORY_GOAL_MB = 150
 FAULT = "RuntimeError: CUDA error: an illegal memory access was encountered"
@@ -85,7 +86,8 @@ def main():
     missed = False
     for message in ("shapes do not match", FAULT, "CUDA error: out of memory"):
         milliseconds = first_call_ms(message)
-        print(f"first call, {message[:40]!r}: {milliseconds:.1f} ms")
+        missed |= milliseconds > FIRST_CALL_GOAL_MS
+        print(f"first call, {message[:40]!r}: {milliseconds:.1f} ms (goal {FIRST_CALL_GOAL_MS})")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "ci.log")
         for name, megabytes, pieces in logs():
