@@ -30,12 +30,18 @@ def flush_c_streams() -> None:
     ctypes.CDLL(None).fflush(None)
 
 
+def _stat_fields(pid: int | str) -> list[bytes]:
+    """Those after the command's name, which may hold spaces and brackets."""
+    with open(f"/proc/{pid}/stat", "rb") as file:
+        return file.read().rpartition(b")")[2].split()
+
+
 def descendants(root: int) -> list[int]:
     """Those that still run. A zombie holds no card, unless some of its threads are still ending."""
     children, ended = defaultdict(list), set()
     for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
+        with contextlib.suppress(OSError, IndexError):
+            fields = _stat_fields(name)
             children[int(fields[1])].append(int(name))
             if fields[0] == b"Z" and int(fields[17]) <= 1:
                 ended.add(int(name))
@@ -48,7 +54,7 @@ def descendants(root: int) -> list[int]:
 def start_tick(pid: int) -> float:
     """When the process started, in the kernel's clock ticks; infinity for one that is gone."""
     try:
-        return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
+        return int(_stat_fields(pid)[19])
     except (OSError, IndexError):
         return math.inf
 

@@ -24,9 +24,6 @@ def literal_test(nodeid: str) -> str:
 
 def _parent(nodeid: str) -> str:
     """The function of a parametrised test, the class or file of a function, the folder of a file."""
-    function, has_parameters, _ = nodeid.partition("[")
-    if has_parameters and "::" in function:
-        return function
     names = nodeid.find("::")
     if names < 0:
         return nodeid.rpartition("/")[0]

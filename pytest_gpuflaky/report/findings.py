@@ -8,7 +8,7 @@ from typing import Literal, get_args
 
 from pytest_gpuflaky.errors.model import GpuError
 from pytest_gpuflaky.records.model import TestRecord
-from pytest_gpuflaky.retry.attempt import Attempt, SourceLine
+from pytest_gpuflaky.retry.attempt import Attempt, SourceLine, card_is_at_fault
 
 Kind = Literal[
     "broken", "race", "inconclusive", "crashed", "hardware", "flaky", "polluter", "excused", "noted"
@@ -57,7 +57,7 @@ class Finding:
     @property
     def blames_card(self) -> bool:
         """Quarantine excuses such a failure and gives it no verdict, yet the card is no better for that."""
-        return self.kind == "hardware" or any(map(_blames_card, self.test.attempts))
+        return self.kind == "hardware" or any(map(card_is_at_fault, self.test.attempts))
 
     @property
     def health(self) -> list[str]:
@@ -158,12 +158,8 @@ def finding_for(test: TestRecord) -> Finding | None:
         return Finding(test, test.verdict, Attempt("failed", False)) if test.verdict else None
     witness = next((attempt for attempt in reversed(with_error) if attempt.launch_blocking), suspects[0])
     if test.verdict == "hardware":
-        witness = next(filter(_blames_card, with_error), witness)
+        witness = next(filter(card_is_at_fault, with_error), witness)
     return Finding(test, test.verdict or _kind_without_verdict(test, witness), witness)
-
-
-def _blames_card(attempt: Attempt) -> bool:
-    return attempt.blames_card or (attempt.error is not None and attempt.error.category == "hardware")
 
 
 def _kind_without_verdict(test: TestRecord, witness: Attempt) -> Kind:

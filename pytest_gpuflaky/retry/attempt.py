@@ -49,6 +49,11 @@ class Attempt:
     """What NVML had to say: Xids, ECC counts, other holders of memory."""
 
 
+def card_is_at_fault(attempt: Attempt) -> bool:
+    """By NVML's word, or by the error's own."""
+    return attempt.blames_card or (attempt.error is not None and attempt.error.category == "hardware")
+
+
 def project_path(filename: str, root: PurePath) -> str | None:
     """`filename` as `SourceLine` holds it, or None if it is not the project's own code."""
     path = PurePath(filename)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, get_args
 
-from pytest_gpuflaky.retry.attempt import Attempt, Rung, Verdict
+from pytest_gpuflaky.retry.attempt import Attempt, Rung, Verdict, card_is_at_fault
 from pytest_gpuflaky.retry.policy import Policy
 
 MINIMUM_RETRY_SECONDS = 300.0
@@ -46,7 +46,7 @@ def judge(attempts: Sequence[Attempt], policy: Policy, stopped_by: str | None = 
         judgement = Judgement(None)
     else:
         judgement = Judgement("inconclusive", cause=stopped_by)
-    if any(a.blames_card or (a.error is not None and a.error.category == "hardware") for a in attempts):
+    if any(map(card_is_at_fault, attempts)):
         judgement = judgement._replace(verdict="hardware")
     if judgement.passed and (word := _failed_on(judgement, attempts, policy)):
         return Judgement(judgement.verdict, cause=f"A retry passed, but --gpuflaky-fail-on lists {word}.")
