@@ -44,6 +44,7 @@ class BlockingWatch:
         """Whether launches block; before any driver has started, whether they would."""
         if self._read_by_driver is None and cuda_started():
             self._read_by_driver = self._asks("CUDA_LAUNCH_BLOCKING")
+            self.close()  # No later change counts, and pytest changes the environment in every test.
         if self._read_by_driver is not None:
             return self._read_by_driver
         if self._others_ask() and mapped(HIP, ASCEND):

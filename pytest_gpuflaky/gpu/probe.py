@@ -82,6 +82,9 @@ class _Contexts:
     def __init__(self, cuda: CDLL) -> None:
         self._cuda = cuda
         self._is_capturing = getattr(cuda, "cuStreamIsCapturing", None)
+        self._get_current, self._wait = cuda.cuCtxGetCurrent, cuda.cuCtxSynchronize
+        self._only_primary: int | None = None
+        """That of the only card, once it is known."""
         self._devices = range(0)
         self._primaries: dict[int, int | None] = {}
         self._used: set[int] = set()
@@ -91,12 +94,24 @@ class _Contexts:
         self._to_flags = byref(c_uint())
 
     def check(self) -> Ruin | None:
+        """Twice a test, so the usual case comes first: one card, whose primary context is current."""
+        known = self._only_primary
+        if not known or self._get_current(self._to_context) or self._context.value != known:
+            return self._check_all()
+        code = self._synchronize()
+        if not code:
+            return None
+        if not self._is_active(0):
+            return self._check_current(self._devices)
+        return None if code in _NO_EVIDENCE else self._ruin(code, 0)
+
+    def _check_all(self) -> Ruin | None:
         if not self._devices:
             if self._cuda.cuDeviceGetCount(self._to_number):
                 return None
             self._devices = range(self._number.value)
         devices = self._devices
-        current = None if self._cuda.cuCtxGetCurrent(self._to_context) else self._context.value
+        current = None if self._get_current(self._to_context) else self._context.value
         current_is_primary = False
         for device in devices:
             if current and self._primaries.get(device) == current:
@@ -130,6 +145,8 @@ class _Contexts:
         if code:
             return code
         self._primaries[device] = self._context.value
+        if len(self._devices) == 1:
+            self._only_primary = self._context.value
         try:
             if code := cuda.cuCtxPushCurrent_v2(self._context):
                 return int(code)
@@ -147,7 +164,7 @@ class _Contexts:
             code: int = self._is_capturing(None, self._to_number)
             if code or self._number.value or self._framework_is_capturing():
                 return code
-        return int(self._cuda.cuCtxSynchronize())
+        return int(self._wait())
 
     def _framework_is_capturing(self) -> bool:
         """The driver cannot list non-blocking streams, so ask the frameworks that are already imported."""

@@ -5,7 +5,6 @@ import marshal
 import pickle
 import sys
 import warnings
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import pytest
@@ -15,8 +14,9 @@ _PLAIN_MODULES = frozenset(
 )
 
 _PLAIN = b"M"
-_PLAIN_FIELDS = ("nodeid", "location", "keywords", "when", "sections", "duration", "start", "stop")
-_plain_fields = attrgetter(*_PLAIN_FIELDS)
+_PHASES: tuple[Any, ...] = ("setup", "call", "teardown")
+# Later versions look every object up so as to store it once, which pays only for captured output.
+_QUICKEST_MARSHAL = 2
 _FIELDS_OF_A_PLAIN_REPORT = len(vars(pytest.TestReport("", ("", 0, ""), {}, "passed", None, "call")))
 
 
@@ -71,7 +71,8 @@ def _is_report_part(value: object) -> bool:
 
 def pack_passed(reports: list[pytest.TestReport]) -> bytes | None:
     """Several times quicker than `pack`. None unless all passed, and no test or plugin added to them."""
-    rows = []
+    if len(reports) != len(_PHASES):
+        return None
     for each in reports:
         if (
             type(each) is not pytest.TestReport
@@ -81,9 +82,22 @@ def pack_passed(reports: list[pytest.TestReport]) -> bytes | None:
             or len(each.__dict__) != _FIELDS_OF_A_PLAIN_REPORT
         ):
             return None
-        rows.append(_plain_fields(each))
+    setup, call, last = reports
+    alike = (
+        setup.location == call.location == last.location and setup.keywords == call.keywords == last.keywords
+    )
+    nodeid = last.nodeid
+    keywords: Any = last.keywords
+    if not alike or (setup.when, call.when, last.when) != _PHASES or call.nodeid != nodeid:
+        return None
+    phases: Any = (
+        (setup.sections, setup.duration, setup.start, setup.stop),
+        (call.sections, call.duration, call.start, call.stop),
+        (last.sections, last.duration, last.start, last.stop),
+    )
     try:
-        return _PLAIN + marshal.dumps(rows)
+        version = marshal.version if last.sections else _QUICKEST_MARSHAL
+        return _PLAIN + marshal.dumps((nodeid, last.location, keywords, phases), version)
     except ValueError:
         return None
 
@@ -99,8 +113,11 @@ def pack(reports: list[Any], recorded: list[PackedWarning]) -> bytes:
 
 def unpack(data: bytes) -> tuple[list[Any], list[PackedWarning]]:
     if data.startswith(_PLAIN):
-        rows = (dict(zip(_PLAIN_FIELDS, row, strict=True)) for row in marshal.loads(data[1:]))
-        return [pytest.TestReport(outcome="passed", longrepr=None, **row) for row in rows], []
+        nodeid, location, keywords, phases = marshal.loads(data[1:])
+        return [
+            pytest.TestReport(nodeid, location, dict(keywords), "passed", None, when, *phase)
+            for when, phase in zip(_PHASES, phases, strict=True)
+        ], []
     return pickle.loads(data) if data else ([], [])
 
 

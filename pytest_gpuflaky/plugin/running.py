@@ -3,14 +3,14 @@
 import pickle
 import time
 from collections.abc import Generator, Mapping
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
+from pytest_gpuflaky.gpu.libraries import ASCEND, HIP, mapped
 from pytest_gpuflaky.gpu.probe import ContextProbe
 from pytest_gpuflaky.gpu.ranks import current_rank
-from pytest_gpuflaky.plugin import internals
-from pytest_gpuflaky.plugin.protocols import Protocols
+from pytest_gpuflaky.plugin import garbage, internals
 from pytest_gpuflaky.plugin.quarantining import Quarantining
 from pytest_gpuflaky.plugin.recorder import Recorder
 from pytest_gpuflaky.plugin.rules import RuleBook
@@ -18,6 +18,9 @@ from pytest_gpuflaky.plugin.warden import Warden, halt_now
 from pytest_gpuflaky.plugin.watcher import Watcher
 from pytest_gpuflaky.process.messages import Stop
 from pytest_gpuflaky.records.model import Notice, RunRecord
+
+if TYPE_CHECKING:
+    from pytest_gpuflaky.plugin.protocols import Protocols
 
 OUTPUT_KEY = "gpuflaky"
 
@@ -35,8 +38,7 @@ class Running:
         self._probe = ContextProbe()
 
     def register(self) -> None:
-        for plugin in (self.quarantining, self.recorder, self):
-            self._config.pluginmanager.register(plugin, f"gpuflaky-{type(plugin).__name__.lower()}")
+        self._plug(self.quarantining, self.recorder, self)
 
     def pytest_report_header(self) -> str:
         settings, count = self._settings, self.quarantining.entry_count
@@ -63,6 +65,9 @@ class Running:
                 if isinstance(collector, pytest.File)
                 else "A conftest or plugin"
             )
+            # With a context, garbage could hold GPU memory that a test needs.
+            if garbage.full_pass_is_near() and not self._probe.cards_in_use() and not mapped(HIP, ASCEND):
+                garbage.put_off_full_pass()
         return report
 
     def _probe_collection(self, culprit: str) -> None:
@@ -93,27 +98,45 @@ class Running:
         if (stop := self._warden.watch_machine()) and may_stop:
             halt_now(session, stop)
         self._warden.slot.stop |= stop is not None
-        self._watch()[1].lost_because = lost_because
+        watcher = self._watch()
+        if self._warden.succeeds or self._settings.repeat > 1:
+            self._add_protocols(watcher).lost_because = lost_because
 
     def retry(self, item: pytest.Item, companions: list[pytest.Item]) -> NoReturn:
-        watcher, protocols = self._watch()
+        watcher = self._watch()
+        protocols = self._add_protocols(watcher)
         protocols.companions = companions
         # Through the hook, so that warning filters, time-outs and other wrappers apply as they did at first.
         self._config.hook.pytest_runtest_protocol(item=item, nextitem=None)
         assert protocols.retried is not None
         watcher.leave(protocols.retried)
 
-    def _watch(self) -> tuple[Watcher, Protocols]:
-        watcher = Watcher(self._warden, self._rule_book, self._probe)
+    def _watch(self) -> Watcher:
+        watcher = Watcher(self._warden, self._rule_book, self._probe, self.recorder)
+        self._unplug(
+            "recorder"
+        )  # The watcher passes the reports on, which spares each test three hook calls.
+        self._plug(watcher, *[watcher.fixtures] * self._warden.restarts)
+        return watcher
+
+    def _add_protocols(self, watcher: Watcher) -> "Protocols":
+        from pytest_gpuflaky.plugin.protocols import Protocols
+
         protocols = Protocols(self._warden, watcher)
-        for plugin in (watcher, protocols, *[watcher.fixtures] * self._warden.restarts):
-            self._config.pluginmanager.register(plugin, f"gpuflaky-{type(plugin).__name__.lower()}")
-        return watcher, protocols
+        self._plug(protocols)
+        return protocols
 
     def stop_watching(self) -> None:
-        for name in ("gpuflaky-watcher", "gpuflaky-protocols"):
-            if self._config.pluginmanager.has_plugin(name):
-                self._config.pluginmanager.unregister(name=name)
+        self._unplug("protocols")
+        if self._unplug("watcher"):
+            self._plug(self.recorder)
+
+    def _plug(self, *plugins: object) -> None:
+        for plugin in plugins:
+            self._config.pluginmanager.register(plugin, f"gpuflaky-{type(plugin).__name__.lower()}")
+
+    def _unplug(self, name: str) -> bool:
+        return self._config.pluginmanager.unregister(name=f"gpuflaky-{name}") is not None
 
     def ordered_results(self) -> list[list[Any]]:
         return [*internals.ordered_results(self._config), self.recorder.order, self.recorder.tests]

@@ -73,6 +73,7 @@ class Supervised(Warden):
         """Take up a job: at start-up, or part of the way through collection in a copy of a template."""
         self.job, self.experience = job, job.experience
         self.restarts, self.retrying = True, isinstance(job.task, Retry)
+        self.succeeds = isinstance(job.task, Resume)
         self.case = job.task.case if isinstance(job.task, Resume) else None
         self.carried = dict(job.carried)
         self.started_at = self.carried.get("started_at", self.started_at)

@@ -28,6 +28,8 @@ class Warden:
     """Whether a test can be handed over to a new process."""
     retrying = False
     """Whether this process exists to retry one test."""
+    succeeds = False
+    """Whether this process takes over from an earlier one."""
 
     def __init__(self, config: pytest.Config, settings: Settings, environ: Mapping[str, str]) -> None:
         self.config, self.settings, self.environ = config, settings, environ

@@ -1,15 +1,14 @@
 """Leave a template just after the suite's own heavy import, before anything can have started CUDA."""
 
 import contextlib
-import gc
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
 from pytest_gpuflaky.gpu.probe import driver_loaded
-from pytest_gpuflaky.plugin import internals
+from pytest_gpuflaky.plugin import garbage, internals
 from pytest_gpuflaky.plugin.supervised import Supervised
 from pytest_gpuflaky.process import family, fork_safety
 from pytest_gpuflaky.process.messages import Job, TemplateKind
@@ -33,22 +32,6 @@ HEAVY = frozenset(
         "warp",
     )
 )
-
-
-@contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """A framework's import makes little garbage and much to look through. This pays for the template."""
-    if not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        if not gc.get_freeze_count():
-            gc.freeze()  # Together, these move everything to the oldest generation without a pass.
-            gc.unfreeze()
-        gc.enable()
 
 
 class WarmStarts:
@@ -94,7 +77,7 @@ class WarmStarts:
                 del loader.exec_module
                 self._importing = True
                 try:
-                    with _without_garbage_collection():
+                    with garbage.without_full_passes():
                         loader.exec_module(module)
                 finally:
                     self._importing = False

@@ -8,10 +8,11 @@ from typing import NoReturn
 
 import pytest
 
-from pytest_gpuflaky.gpu.probe import ContextProbe
+from pytest_gpuflaky.gpu.probe import ContextProbe, Ruin
 from pytest_gpuflaky.plugin import internals, outcomes
 from pytest_gpuflaky.plugin.packing import PackedWarning, pack
 from pytest_gpuflaky.plugin.quarantining import HOLD
+from pytest_gpuflaky.plugin.recorder import Recorder
 from pytest_gpuflaky.plugin.rules import RuleBook
 from pytest_gpuflaky.plugin.trial import Trial, is_subtest
 from pytest_gpuflaky.plugin.warden import Warden, halt
@@ -23,16 +24,17 @@ from pytest_gpuflaky.retry.ladder import Judgement, judge
 from pytest_gpuflaky.retry.policy import refusal
 
 _NEXT_PHASE = {"setup": int(Phase.CALL), "call": int(Phase.TEARDOWN), "teardown": int(Phase.TEARDOWN)}
+_AFTER_RUIN = "gpuflaky-after-ruin"
 
 
 class Watcher:
     """Register it after every conftest, so that its wrappers are outermost and see the final reports."""
 
-    def __init__(self, warden: Warden, rule_book: RuleBook, probe: ContextProbe) -> None:
-        self._warden, self._rule_book, self._probe = warden, rule_book, probe
+    def __init__(self, warden: Warden, rule_book: RuleBook, probe: ContextProbe, recorder: Recorder) -> None:
+        self._warden, self._rule_book, self._probe, self._recorder = warden, rule_book, probe, recorder
         self.fixtures = WideFixtures(warden)
         self.trial: Trial | None = None
-        self.rules = rule_book.usual
+        self.rules = self._usual = rule_book.usual
         self.case: Case | None = None
         self.withholding = False
         """Whether the current run's reports go unlogged, so that there is nothing to hand over early."""
@@ -74,14 +76,6 @@ class Watcher:
         finally:
             self._in_call = False
 
-    def pytest_runtest_teardown(self) -> None:
-        trial = self.trial
-        if trial is not None and trial.ruin and trial.error and not (trial.failed or trial.skipped):
-            # A test is no mere polluter if its own fixtures cannot clean up after it.
-            trial.own_teardown_failed = True
-            internals.finalise_own_fixtures(trial.item)
-            trial.own_teardown_failed = False
-
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
@@ -96,9 +90,15 @@ class Watcher:
             self._warden.set_up(report)
         if not self._in_call:
             trial.reports.append(report)
-        if when != "setup" or report.outcome != "passed":
-            self._observe(trial, report, call)
-        if trial.error or trial.matches_raises or trial.rules is not self._rule_book.usual:
+        if unhealthy := report.outcome != "passed":
+            self._take_outcome(trial, report, call)
+        if (
+            (when != "setup" or unhealthy)
+            and not (self._in_call or trial.ruin or (trial.error and trial.lost_its_context))
+            and (ruin := self._probe.check())
+        ):
+            self._take_ruin(trial, report, ruin)
+        if trial.error or trial.matches_raises or trial.rules is not self._usual:
             self._react(trial, report)
         if not (self._in_call or trial.leaving):
             self._warden.slot.phase = _NEXT_PHASE[when]
@@ -111,33 +111,35 @@ class Watcher:
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._logged.append(report)
+        self._recorder.pytest_runtest_logreport(report)
         if self._in_call and self.trial is not None:
             self.trial.reports.append(report)
-        if not self._warden.retrying:
+        if (report.when == "call" or report.outcome != "passed") and not self._warden.retrying:
             self._warden.slot.column = self._warden.console.column
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":
             self.recorded.append(PackedWarning.of(warning_message))
 
-    def _observe(self, trial: Trial, report: pytest.TestReport, call: pytest.CallInfo[None]) -> None:
-        warden, outcome = self._warden, report.outcome
-        if outcome != "passed":
-            exception = call.excinfo.value if call.excinfo else None
-            if outcome == "failed":
-                trial.take_failure(report, exception, warden.settings.patterns)
-                trial.fixture = trial.fixture or self.fixtures.failed
-                # Now, since the probe or the teardown may not return.
-                self._note_so_far(trial)
-            else:
-                trial.take_skip(exception, warden.settings.patterns, subtest=self._in_call)
-            if HOLD not in trial.item.stash or trial.rules.hold:
-                warden.slot.stop |= warden.stop() is not None
-        if self._in_call or trial.ruin or (trial.error and trial.lost_its_context):
-            return
-        if ruin := self._probe.check():
-            trial.take_ruin(ruin, report, may_pass=warden.retrying and warden.blocking.in_force())
+    def _take_outcome(self, trial: Trial, report: pytest.TestReport, call: pytest.CallInfo[None]) -> None:
+        warden = self._warden
+        exception = call.excinfo.value if call.excinfo else None
+        if report.outcome == "failed":
+            trial.take_failure(report, exception, warden.settings.patterns)
+            trial.fixture = trial.fixture or self.fixtures.failed
+            # Now, since the probe or the teardown may not return.
             self._note_so_far(trial)
+        else:
+            trial.take_skip(exception, warden.settings.patterns, subtest=self._in_call)
+        if HOLD not in trial.item.stash or trial.rules.hold:
+            warden.slot.stop |= warden.stop() is not None
+
+    def _take_ruin(self, trial: Trial, report: pytest.TestReport, ruin: Ruin) -> None:
+        warden = self._warden
+        trial.take_ruin(ruin, report, may_pass=warden.retrying and warden.blocking.in_force())
+        self._note_so_far(trial)
+        if not warden.config.pluginmanager.has_plugin(_AFTER_RUIN):
+            warden.config.pluginmanager.register(_AfterRuin(self), _AFTER_RUIN)
 
     def _note_so_far(self, trial: Trial) -> None:
         if self._warden.restarts:
@@ -240,3 +242,18 @@ class Watcher:
             self._warden.notices.append(Notice(f"{reason}, and {self._warden.why_no_restart}.", "error"))
             halt(trial.item.session, Stop(reason))
         return True
+
+
+class _AfterRuin:
+    """A plugin of its own, so that healthy tests do not pay for its hook."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+
+    def pytest_runtest_teardown(self) -> None:
+        trial = self._watcher.trial
+        if trial is not None and trial.ruin and trial.error and not (trial.failed or trial.skipped):
+            # A test is no mere polluter if its own fixtures cannot clean up after it.
+            trial.own_teardown_failed = True
+            internals.finalise_own_fixtures(trial.item)
+            trial.own_teardown_failed = False

@@ -26,18 +26,37 @@ def test_entries_survive_new_windows_and_new_writers(tmp_path, seed):
     assert bytes(ledger.done) == b"\1" * len(written)
 
 
-def report(outcome="passed", **extra):
-    sections = [("Captured stdout call", "text \udc80")]
-    return pytest.TestReport(
-        "a.py::t[1]", ("a.py", 3, "t"), {"t": 1}, outcome, None, "call", sections, 1.5, **extra
-    )
+def report(when, **times):
+    return pytest.TestReport("a.py::t[1]", ("a.py", 3, "t"), {"t": 1}, "passed", None, when, [], 1.5, **times)
 
 
-def test_a_plain_pass_comes_back_equal():
-    [restored], warnings = unpack(pack_passed([report(start=2.0, stop=3.5)]))
-    assert (vars(restored), warnings) == (vars(report(start=2.0, stop=3.5)), [])
+def phases(**of_the_call):
+    return [report("setup", start=1.0), report("call", **of_the_call), report("teardown", stop=4.0)]
 
 
-@pytest.mark.parametrize("extra", [{"outcome": "failed"}, {"wasxfail": ""}, {"user_properties": [("a", 1)]}])
-def test_anything_more_is_left_to_the_full_packing(extra):
-    assert pack_passed([report(), report(**extra)]) is None
+@pytest.mark.parametrize("sections", [[], [("Captured stdout call", "text \udc80")]])
+def test_a_plain_pass_comes_back_equal(sections):
+    reports = phases(start=2.0, stop=3.5)
+    reports[1].sections = reports[2].sections = sections
+    restored, warnings = unpack(pack_passed(reports))
+    assert (list(map(vars, restored)), warnings) == (list(map(vars, reports)), [])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"outcome": "failed"},
+        {"wasxfail": ""},
+        {"user_properties": [("a", 1)]},
+        {"keywords": {"added": 1}},
+        {"nodeid": "a.py::renamed"},
+        {"location": ("b.py", 1, "t")},
+        {"when": "setup"},
+    ],
+)
+@pytest.mark.parametrize("position", [1, 2])
+def test_anything_more_is_left_to_the_full_packing(change, position):
+    reports = phases()
+    for name, value in change.items():
+        setattr(reports[position], name, value)
+    assert pack_passed(reports) is None
