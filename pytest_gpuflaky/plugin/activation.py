@@ -144,6 +144,7 @@ class Activation:
         )
 
     def _take(self, job: Job) -> None:
+        internals.read_bytecode_whole()
         self._process = Supervised(self._config, job)
         self._warm = WarmStarts.install(self._process)
 

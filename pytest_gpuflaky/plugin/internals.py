@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import io
 import itertools
+import marshal
 import os
 import sys
 import time
@@ -19,8 +20,10 @@ import _pytest.config
 import pytest
 from _pytest import runner
 from _pytest.config import findpaths
+from _pytest.unittest import TestCaseFunction, UnitTestCase
 
 PYTEST_9 = pytest.version_tuple >= (9,)
+_STANDARD_NODES = frozenset((pytest.Module, pytest.Class, pytest.Function, UnitTestCase, TestCaseFunction))
 
 
 def find_configuration(folder: Path) -> tuple[Path, dict[str, object]]:
@@ -61,6 +64,14 @@ def stop_rewriting_package(config: pytest.Config) -> None:
     """pytest would compile each of our modules anew wherever it cannot cache the result."""
     marked: set[str] = getattr(config.pluginmanager.rewrite_hook, "_must_rewrite", set())
     marked -= {name for name in marked if name.partition(".")[0] == "pytest_gpuflaky"}
+
+
+def read_bytecode_whole() -> None:
+    """Each process imports every test module, whose cached bytecode pytest reads a few bytes at a time."""
+    from _pytest.assertion import rewrite
+
+    quicker = {**vars(marshal), "load": lambda file: marshal.loads(file.read())}
+    vars(rewrite)["marshal"] = types.SimpleNamespace(**quicker)
 
 
 def entry_point() -> Literal["command", "host"] | None:
@@ -165,6 +176,16 @@ def release_basetemp(config: pytest.Config, folder: Path, passed: bool) -> None:
         cleanup_numbered_dir(
             root=folder.parent, prefix="pytest-", keep=keep, consider_lock_dead_if_created_before=0
         )
+
+
+def is_standard_python_node(node: object) -> bool:
+    return type(node) in _STANDARD_NODES
+
+
+def fixture_definitions(item: pytest.Function) -> list[tuple[str, int]]:
+    """Each fixture that a test uses, and how many definitions of it the test can see."""
+    visible = item._fixtureinfo.name2fixturedefs
+    return sorted((name, len(visible.get(name, ()))) for name in item.fixturenames)
 
 
 def run_unlogged(item: pytest.Item, nextitem: pytest.Item | None) -> None:

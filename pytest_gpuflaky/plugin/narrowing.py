@@ -38,5 +38,6 @@ class Narrowing:
         return []
 
     def _note(self) -> None:
+        self._process.collects_partly = True
         if not self._process.carried.get("narrowed"):
             self._process.carry(narrowed=True)

@@ -29,7 +29,7 @@ class Protocols:
             self._retry(item)
             return True
         repeated = watcher.rules.hold is not None and self._warden.settings.repeat > 1
-        if watcher.case is None and not repeated and type(item) is not LostItem:
+        if watcher.case is None and not repeated and not isinstance(item, LostItem):
             return None
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         if watcher.case is None and isinstance(item, LostItem):

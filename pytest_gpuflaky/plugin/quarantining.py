@@ -70,14 +70,16 @@ class Quarantining:
         yield
         self.collected = len(items)
         try:
-            listed = self._hold(items)
+            listed = self.hold(items)
         except InputError as error:
             _refuse(config, items, error)
             return
+        if "_quarantine" in vars(self):
+            self.notices += self._quarantine.expiry_notices()
         if self._settings.quarantined == "only":
             _keep_only_held(config, items, listed)
 
-    def _hold(self, items: list[pytest.Item]) -> set[pytest.Item]:
+    def hold(self, items: list[pytest.Item]) -> set[pytest.Item]:
         """Under `only`, returns the items with an unexpired entry, whether or not it applies here."""
         marked = dict(marker_entries(items))
         if not marked and not self.entry_count:
@@ -99,7 +101,6 @@ class Quarantining:
                     item.stash[HOLD] = hold
                 if mode == "skip":
                     _skip(item, hold.skip_reason)
-        self.notices += quarantine.expiry_notices()
         return listed
 
     def _mention_missing_registry(self) -> None:

@@ -89,7 +89,8 @@ class Running:
 
     def start(self, session: pytest.Session, lost_because: str = "", may_stop: bool = True) -> None:
         """Call this just before the first test."""
-        problem = self._rule_book.check(session.items)
+        # The first process has checked a successor's, which may not be built yet.
+        problem = None if self._warden.succeeds else self._rule_book.check(session.items)
         if problem and not hasattr(self._config, "workerinput"):
             raise pytest.UsageError(problem)
         if problem := problem or self.collection_ruin:

@@ -46,6 +46,10 @@ class LostItem(pytest.Item):
         return self.path, 0, self.nodeid.partition("::")[2].replace("::", ".")
 
 
+class Unbuilt(LostItem):
+    """Stands for a test that was built late and came out differently. The next process is to run it."""
+
+
 class Pool:
     """Every test that was collected, before a hook could shard, sample or shuffle them."""
 
@@ -65,7 +69,16 @@ class Pool:
     def freeze(self, selected: Sequence[pytest.Item]) -> list[tuple[str, int, str, str]]:
         """Plain tuples, which the supervisor can read without pytest."""
         self.add(selected)
-        return [(*self._items[id(item)][1:], self._parameters(item), str(item.path)) for item in selected]
+        return [(*self._items[id(item)][1:], self.parameters(item), str(item.path)) for item in selected]
+
+    def not_simply_among(self, selected: Sequence[pytest.Item]) -> list[pytest.Item]:
+        """The tests that are not selected just once, and under an id that is theirs alone."""
+        times = Counter(map(id, selected))
+        return [
+            item
+            for key, (item, nodeid, occurrence) in self._items.items()
+            if times.get(key) != 1 or occurrence or item.nodeid != nodeid
+        ]
 
     def find(self, selection: Sequence[Frozen], to_run: Sequence[bool]) -> list[Match | None]:
         by_id = {(nodeid, occurrence): item for item, nodeid, occurrence in self._items.values()}
@@ -73,7 +86,7 @@ class Pool:
         unsettled = defaultdict(list)
         for position, frozen in enumerate(selection):
             item = by_id.get(frozen[:2])
-            if item is not None and self._parameters(item) == frozen.parameters:
+            if item is not None and self.parameters(item) == frozen.parameters:
                 matches.append(Match(item, True))
             else:
                 matches.append(None)
@@ -98,7 +111,7 @@ class Pool:
         for same_parameters in (True, False):
             waiting = defaultdict(list)
             for item in reversed(free):
-                waiting[self._parameters(item) if same_parameters else self._items[id(item)][1]].append(item)
+                waiting[self.parameters(item) if same_parameters else self._items[id(item)][1]].append(item)
             for position, frozen in cases.items():
                 candidates = waiting[frozen.parameters if same_parameters else frozen.nodeid]
                 if position not in found and candidates:
@@ -111,11 +124,11 @@ class Pool:
             found.update({position: Match(item, False) for position, item in zip(rest, free, strict=True)})
         return found
 
-    def _parameters(self, item: pytest.Item) -> str:
+    def parameters(self, item: pytest.Item) -> str:
         callspec = getattr(item, "callspec", None)
-        return ",".join([self._digest(value) for value in callspec.params.values()]) if callspec else ""
+        return ",".join([self.digest(value) for value in callspec.params.values()]) if callspec else ""
 
-    def _digest(self, value: object) -> str:
+    def digest(self, value: object) -> str:
         digest = self._digests.get(id(value))
         if digest is None:
             try:

@@ -3,9 +3,11 @@
 import os
 import pickle
 import random
-from collections.abc import Generator
+import warnings
+from collections.abc import Generator, Iterable
+from functools import cached_property
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
@@ -13,7 +15,7 @@ from pytest_gpuflaky.plugin import internals, replay
 from pytest_gpuflaky.plugin.coverage_data import merge_coverage
 from pytest_gpuflaky.plugin.dependencies import Dependencies
 from pytest_gpuflaky.plugin.narrowing import Narrowing
-from pytest_gpuflaky.plugin.packing import pack, unpack
+from pytest_gpuflaky.plugin.packing import PackedWarning, pack, unpack
 from pytest_gpuflaky.plugin.running import Running
 from pytest_gpuflaky.plugin.selection import Frozen, LostItem, Match, Pool
 from pytest_gpuflaky.plugin.supervised import Supervised
@@ -24,6 +26,11 @@ from pytest_gpuflaky.process.slot import Phase
 from pytest_gpuflaky.records.model import Notice
 from pytest_gpuflaky.retry.attempt import Attempt
 
+if TYPE_CHECKING:
+    from pytest_gpuflaky.plugin.deferral import Deferral
+
+# Fewer tests than this are built in a moment.
+WORTH_DEFERRING = 1000
 # Options that a plugin fills with a random value, and that decide the order or the data of the tests.
 _SEED_OPTIONS = ("randomly_seed", "random_order_seed")
 _LEFT_OUT = (
@@ -40,6 +47,9 @@ class Succession:
         self._unhealthy_collection: dict[str, pytest.CollectReport] = {}
         self._selection: list[pytest.Item] | None = None
         self._narrowing: Narrowing | None = None
+        self._deferral: Deferral | None = None
+        self._warnings: list[PackedWarning] = []
+        self._found: dict[int, pytest.Item] = {}
         self._dependencies: Dependencies | None = None
         self._resumed = False
         self._replay: replay.Replay | None = None
@@ -58,9 +68,9 @@ class Succession:
         process.slot.phase = Phase.COLLECTING
         if self._config.pluginmanager.has_plugin("dsession"):
             process.slot.phase = Phase.FINISHING  # A conftest has asked for xdist, whose workers restart.
-        if self._narrowing is not None:
-            self._config.pluginmanager.unregister(self._narrowing)
-            self._narrowing = None
+        for shortcut in filter(None, (self._narrowing, self._deferral)):
+            self._config.pluginmanager.unregister(shortcut)
+        self._narrowing = self._deferral = None
         task = process.job.task
         if task is None:
             process.carry(options={name: options[name] for name in _SEED_OPTIONS if name in options})
@@ -77,11 +87,18 @@ class Succession:
             os.makedirs(folder, exist_ok=True)
             internals.set_basetemp(self._config, Path(folder + apart))
         if isinstance(task, Retry) and task.narrow and not self._needs_every_item():
-            selection = self._frozen()
+            selection = self._frozen
             self._narrowing = Narrowing(
                 process, [selection[index] for index in (*task.companions, task.index)]
             )
             self._config.pluginmanager.register(self._narrowing)
+        if isinstance(task, Resume) and process.carried.get("deferrable") and not self._needs_every_item():
+            from pytest_gpuflaky.plugin.deferral import Deferral
+
+            self._deferral = Deferral(
+                process, self._running.quarantining, pickle.loads(process.carried["deferrable"])
+            )
+            self._config.pluginmanager.register(self._deferral)
 
     def _needs_every_item(self) -> bool:
         named = any("::" in argument for argument in self._config.args)
@@ -100,6 +117,10 @@ class Succession:
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
             self._unhealthy_collection[report.nodeid] = report
+
+    def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
+        if when == "collect":
+            self._warnings.append(PackedWarning.of(warning_message))
 
     def pytest_enter_pdb(self) -> None:
         self._process.slot.debugging = 1
@@ -143,9 +164,23 @@ class Succession:
             quarantine=quarantining.snapshot if quarantining.entry_count else None,
             collected=quarantining.collected,
         )
+        if len(session.items) >= WORTH_DEFERRING and process.settings.start == "auto":
+            self._offer_deferral(session)
         self._pool = Pool()
-        process.prepare_for_tests(session.items, range(len(session.items)))
+        for position, item in enumerate(session.items):
+            process.place(item, position)
+        process.prepare_for_tests()
         self._running.start(session)
+
+    def _offer_deferral(self, session: pytest.Session) -> None:
+        from pytest_gpuflaky.plugin import deferrable
+
+        if reason := deferrable.obstacle(self._config):
+            self._process.carry(building=f"New processes build every test at once, because {reason}.")
+        elif files := deferrable.fingerprint_files(session, self._pool, self._unhealthy_collection):
+            offer = deferrable.Deferrable(files, self._warnings, self._running.quarantining.notices)
+            building = f"New processes build the tests of {len(files)} files only as they reach them."
+            self._process.carry(deferrable=pickle.dumps(offer), building=building)
 
     def _resume(self, session: pytest.Session, task: Resume) -> None:
         process = self._process
@@ -153,8 +188,11 @@ class Succession:
         if not process.job.plan.xdist:  # There, the controller says which tests to run.
             if task.case is not None:
                 to_run.sort(key=lambda index: index != task.case.index)  # type: ignore[union-attr]
-            self._selection, session.items = session.items, [session.items[index] for index in to_run]
-        process.prepare_for_tests(session.items, to_run)
+            self._selection, session.items = session.items, self._items_at(to_run)
+        for position in to_run:
+            if position in self._found:
+                process.place(self._found[position], position)
+        process.prepare_for_tests()
         if task.stop is not None:
             if task.case is None:
                 halt_now(session, task.stop)
@@ -165,17 +203,13 @@ class Succession:
 
     def _take_over(self, session: pytest.Session, task: Resume) -> list[int]:
         """Returns the positions of the tests that are not done."""
-        process, frozen = self._process, self._frozen()
+        process, frozen = self._process, self._frozen
         done = task.done.ljust(len(frozen), b"\0")
-        matches = self._pool.find(frozen, [not each for each in done])
+        self._find_again(session, frozen, done)
         self._pool, self._resumed = Pool(), True
-        session.items = [
-            match.item if match else LostItem.of(session, entry)
-            for match, entry in zip(matches, frozen, strict=True)
-        ]
-        session.testscollected = len(frozen)
-        if self._dependencies is not None:
-            self._dependencies.restore(matches)
+        session.items, session.testscollected = self._items_at(range(len(frozen))), len(frozen)
+        if process.job.plan.verbose and "building" in process.carried:
+            process.notices.append(Notice(process.carried["building"], "info"))
         self._running.quarantining.collected = process.carried.get("collected", 0)
         if not process.job.plan.xdist:
             for report in unpack(process.carried.get("collection", b""))[0]:
@@ -193,8 +227,31 @@ class Succession:
         merge_coverage(process.workspace.all_coverage())
         return [index for index, finished in enumerate(done) if not finished]
 
+    def _find_again(self, session: pytest.Session, frozen: list[Frozen], done: bytes) -> None:
+        late = self._deferral.modules if self._deferral else {}
+        positions = [position for position, entry in enumerate(frozen) if entry.path not in late]
+        matches = self._pool.find(
+            [frozen[each] for each in positions], [not done[each] for each in positions]
+        )
+        self._found = {
+            position: match.item if match else LostItem.of(session, frozen[position])
+            for position, match in zip(positions, matches, strict=True)
+        }
+        if self._dependencies is not None:
+            self._dependencies.restore(matches)
+        if self._deferral is not None:
+            self._deferral.take_over(frozen, self._warnings)
+
+    def _items_at(self, positions: Iterable[int]) -> Any:
+        deferral, found = self._deferral, self._found
+        if deferral is None:
+            return [found[position] for position in positions]
+        from pytest_gpuflaky.plugin.deferral import Items
+
+        return Items(positions, lambda position: found.get(position) or deferral.item_at(position))
+
     def _retry(self, session: pytest.Session, task: Retry) -> NoReturn:
-        process, frozen = self._process, self._frozen()
+        process, frozen = self._process, self._frozen
         wanted = [*task.companions, task.index]
         *companions, match = self._pool.find([frozen[index] for index in wanted], [False] * len(wanted))
         if match is None or None in companions:
@@ -208,7 +265,9 @@ class Succession:
             self._dependencies.restore(self._pool.find(frozen, [False] * len(frozen)))
         session.items = [each.item for each in (*companions, match) if isinstance(each, Match)]
         process.streams.unhush()
-        process.prepare_for_tests(session.items, wanted)
+        for item, position in zip(session.items, wanted, strict=True):
+            process.place(item, position)
+        process.prepare_for_tests()
         self._running.retry(match.item, session.items[:-1])
 
     def _decline(self, reason: str, **carried: object) -> NoReturn:
@@ -218,6 +277,7 @@ class Succession:
         process.note(Finding(Attempt("failed", False, ending="never_ran", message=reason)), whole=True)
         process.leave()
 
+    @cached_property
     def _frozen(self) -> list[Frozen]:
         path = self._process.workspace.selection
         try:

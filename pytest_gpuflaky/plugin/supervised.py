@@ -7,8 +7,6 @@ import os
 import pickle
 import random
 import sys
-from collections import defaultdict, deque
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -20,6 +18,7 @@ from pytest_gpuflaky.plugin.coverage_data import CoverageKeeper
 from pytest_gpuflaky.plugin.packing import PackedWarning, pack, pack_passed
 from pytest_gpuflaky.plugin.recorder import NEW_PROCESS
 from pytest_gpuflaky.plugin.rules import Rules
+from pytest_gpuflaky.plugin.selection import Unbuilt
 from pytest_gpuflaky.plugin.streams import Streams
 from pytest_gpuflaky.plugin.warden import Warden
 from pytest_gpuflaky.process import family
@@ -50,7 +49,9 @@ class Supervised(Warden):
         self.collects_garbage = gc.isenabled()
         self._link: Link | None = None
         self._journal: JournalWriter | None = None
-        self._positions: dict[int, deque[int]] = {}
+        self.collects_partly = False
+        """Whether it has left tests out, so that a copy of it would be of no use for another job."""
+        self._positions: dict[int, tuple[int, ...]] = {}
         self._usual = Policy(self.settings.retries, self.settings.retry_on, self.settings.fail_on)
         self._coverage = CoverageKeeper()
         self._properties: list[tuple[str, str]] = []
@@ -126,10 +127,11 @@ class Supervised(Warden):
         self.streams.capture_where_known(keep=not self.job.number)
         self.slot.capturing = self.streams.captured
 
-    def prepare_for_tests(self, items: Sequence[pytest.Item], positions: Sequence[int]) -> None:
-        self._positions = defaultdict(deque)
-        for item, position in zip(items, positions, strict=True):
-            self._positions[id(item)].append(position)
+    def place(self, item: pytest.Item, position: int) -> None:
+        """Note where in the run's selection a test is that this process may run."""
+        self._positions[id(item)] = (*self._positions.get(id(item), ()), position)
+
+    def prepare_for_tests(self) -> None:
         self._coverage, self._properties = CoverageKeeper(), internals.suite_properties(self.config)
         self.slot.blocking = self.blocking.in_force()
         self.slot.column = self.slot.column if self.job.number else self.console.column
@@ -167,10 +169,16 @@ class Supervised(Warden):
 
     def begin(self, item: pytest.Item, rules: Rules) -> Case | None:
         slot = self.slot
-        if rules.isolated and self._has_run and self.restarts and not self.retrying:
+        if (
+            ((rules.isolated and self._has_run) or type(item) is Unbuilt)
+            and self.restarts
+            and not self.retrying
+        ):
             self._make_way_for(item)
-        positions = self._positions.get(id(item))
-        slot.index = (positions.popleft() if len(positions) > 1 else positions[0]) if positions else -1
+        positions = self._positions.get(id(item), (-1,))
+        slot.index = positions[0]
+        if len(positions) > 1:  # A hook has selected it more than once.
+            self._positions[id(item)] = positions[1:]
         slot.begun += 1
         slot.debugging = 0
         if rules.policy is not self._usual and rules.policy != self._usual:

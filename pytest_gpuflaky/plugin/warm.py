@@ -96,7 +96,7 @@ class WarmStarts:
         )
         if kind in process.job.templates or kind._replace(blocking=None) in process.job.templates:
             return
-        if not process.restarts or process.carried.get("narrowed"):
+        if not process.restarts or process.collects_partly:
             return
         result = fork_safety.fork_hazard(self._shared_files()) or leave_template(process.job.address, kind)
         if isinstance(result, Job):

@@ -1,0 +1,123 @@
+"""Which files' tests a successor may build late, and how it tells that they came out the same."""
+
+import inspect
+import unittest
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import pytest
+
+from pytest_gpuflaky.plugin import internals
+from pytest_gpuflaky.plugin.packing import PackedWarning
+from pytest_gpuflaky.plugin.quarantining import NOTE
+from pytest_gpuflaky.plugin.selection import Pool
+from pytest_gpuflaky.records.model import Notice
+
+# Code in these could change a test, or keep something about all of them that a fixture needs.
+_HOOKS_THAT_SEE_TESTS = (
+    "pytest_collection",
+    "pytest_collectstart",
+    "pytest_make_collect_report",
+    "pytest_pycollect_makeitem",
+    "pytest_generate_tests",
+    "pytest_make_parametrize_id",
+    "pytest_itemcollected",
+    "pytest_collectreport",
+    "pytest_collection_modifyitems",
+    "pytest_collection_finish",
+    "pytest_report_collectionfinish",
+)
+# They keep nothing. xdist's worker runs as `__channelexec__`. anyio only replaces tests, which shows.
+_KNOWN_PLUGINS = ("_pytest", "pytest_gpuflaky", "xdist", "__channelexec__", "anyio")
+_OPTIONS_THAT_SEE_TESTS = ("lf", "stepwise", "stepwise_skip", "stepwise_reset")
+_INERT_COLLECTIONS = (list, tuple, range, set, frozenset, dict, str)
+_INERT_CONSTRUCTORS = (object.__init__, unittest.TestCase.__init__)
+
+
+class Deferrable(NamedTuple):
+    fingerprints: dict[str, int]
+    """By path."""
+    warnings: list[PackedWarning]
+    """Those of the whole collection, like the quarantine's notices."""
+    notices: list[Notice]
+
+
+def obstacle(config: pytest.Config) -> str | None:
+    """Why every process has to build all the tests before it runs one."""
+    if any("::" in argument for argument in config.args):
+        return "an argument names a test"
+    if any(getattr(config.option, name, False) for name in _OPTIONS_THAT_SEE_TESTS):
+        return "--lf and --sw choose from them all"
+    for hook in _HOOKS_THAT_SEE_TESTS:
+        for implementation in getattr(config.hook, hook).get_hookimpls():
+            module = str(getattr(implementation.function, "__module__", implementation.plugin_name))
+            if module.partition(".")[0] not in _KNOWN_PLUGINS:
+                return f"{module} has a {hook} hook"
+    return None
+
+
+def fingerprint_files(session: pytest.Session, pool: Pool, unhealthy: Iterable[str]) -> dict[str, int]:
+    """Of the files whose tests were all selected, and are built with no code of the project's."""
+    by_parent = defaultdict(list)
+    for item in session.items:
+        by_parent[item.parent].append(item)
+    cache = getattr(session.config, "cache", None)
+    # The cache turns a file that failed to import into its tests, once it is collected.
+    unusual = {
+        *(nodeid.partition("::")[0] for nodeid in unhealthy),
+        *(cache.get("cache/lastfailed", {}) if cache else ()),
+    }
+    refused = {item.path for item in pool.not_simply_among(session.items)}
+    sums: dict[Any, int] = defaultdict(int)
+    for parent, items in by_parent.items():
+        if parent and parent.nodeid.partition("::")[0] not in unusual and _is_inert(parent, items):
+            sums[parent.path] += fingerprint(items, pool)
+        else:
+            refused.update(item.path for item in items)
+    return {str(path): total for path, total in sums.items() if path not in refused}
+
+
+def _is_inert(parent: Any, items: Sequence[pytest.Item]) -> bool:
+    chain = [node for node in parent.listchain() if not isinstance(node, pytest.Session | pytest.Directory)]
+    for node in chain:
+        if not internals.is_standard_python_node(node) or hasattr(node.obj, "pytest_generate_tests"):
+            return False
+        if inspect.isclass(node.obj) and node.obj.__init__ not in _INERT_CONSTRUCTORS:
+            return False
+    return all(map(internals.is_standard_python_node, items)) and all(
+        type(mark.args[1] if len(mark.args) > 1 else mark.kwargs.get("argvalues")) in _INERT_COLLECTIONS
+        for node in (*chain, *items)
+        for mark in node.own_markers
+        if mark.name == "parametrize"
+    )
+
+
+def fingerprint(items: Iterable[Any], pool: Pool) -> int:
+    """What a later import or test could change. A sum, so that the order of the tests is no part of it."""
+    total, inherited = 0, {}
+    for item in items:
+        parent = item.parent
+        if parent not in inherited:
+            inherited[parent] = _marks(parent.iter_markers(), pool)
+        code = getattr(item.obj, "__code__", None)
+        traits = (
+            item.nodeid,
+            pool.parameters(item),
+            inherited[parent],
+            item.own_markers and _marks(item.own_markers, pool),
+            item.fixturenames and internals.fixture_definitions(item),
+            code and code.co_firstlineno,
+            NOTE in item.stash and item.stash[NOTE],
+        )
+        total += zlib.crc32(ascii(traits).encode())
+    return total
+
+
+def _marks(marks: Iterable[pytest.Mark], pool: Pool) -> list[tuple[str, ...]]:
+    return [
+        (mark.name, pool.digest(mark.args), pool.digest(mark.kwargs))
+        for mark in marks
+        if mark.name != "parametrize"
+    ]
