@@ -1,6 +1,7 @@
 """Which files' tests a successor may build late, and how it tells that they came out the same."""
 
 import inspect
+import pickle
 import unittest
 import zlib
 from collections import defaultdict
@@ -44,7 +45,26 @@ class Deferrable(NamedTuple):
     notices: list[Notice]
 
 
-def obstacle(config: pytest.Config) -> str | None:
+def survey(
+    session: pytest.Session,
+    pool: Pool,
+    unhealthy: Iterable[str],
+    warnings: list[PackedWarning],
+    notices: list[Notice],
+) -> dict[str, object]:
+    """What the first process leaves to its successors. `unhealthy` collectors failed or were skipped."""
+    reason = _obstacle(session.config)
+    files = {} if reason else _fingerprint_files(session, pool, unhealthy)
+    if not files:
+        reason = reason or "no file's tests are sure to come out the same later"
+        return {"building": f"New processes build every test at once, because {reason}."}
+    return {
+        "building": f"New processes build tests only as they reach them, in {len(files)} of the files.",
+        "deferrable": pickle.dumps(Deferrable(files, warnings, notices)),  # Reading it needs pytest.
+    }
+
+
+def _obstacle(config: pytest.Config) -> str | None:
     """Why every process has to build all the tests before it runs one."""
     if any("::" in argument for argument in config.args):
         return "an argument names a test"
@@ -58,7 +78,7 @@ def obstacle(config: pytest.Config) -> str | None:
     return None
 
 
-def fingerprint_files(session: pytest.Session, pool: Pool, unhealthy: Iterable[str]) -> dict[str, int]:
+def _fingerprint_files(session: pytest.Session, pool: Pool, unhealthy: Iterable[str]) -> dict[str, int]:
     """Of the files whose tests were all selected, and are built with no code of the project's."""
     by_parent = defaultdict(list)
     for item in session.items:

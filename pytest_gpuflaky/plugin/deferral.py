@@ -3,9 +3,9 @@
 import contextlib
 import io
 import warnings
-from collections import Counter, UserList, defaultdict
-from collections.abc import Callable, Generator, Iterator, Sequence
-from functools import cached_property, partial
+from collections import Counter, defaultdict
+from collections.abc import Generator, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import pytest
@@ -17,29 +17,6 @@ from pytest_gpuflaky.plugin.selection import Frozen, Pool, Unbuilt
 from pytest_gpuflaky.plugin.supervised import Supervised
 
 _CHANGED = "New processes build every test at once, because those of {} came out differently when built late."
-
-
-class Items(UserList[pytest.Item]):
-    """Stands in for `session.items`. Whoever does more than index it gets every test built."""
-
-    def __init__(self, items: Any = (), fetch: Callable[[int], pytest.Item] | None = None) -> None:
-        """With `fetch`, `items` are positions in the run's selection."""
-        self._given, self._fetch = list(items), fetch
-
-    @cached_property
-    def data(self) -> list[pytest.Item]:  # type: ignore[override]
-        return list(map(self._fetch, self._given)) if self._fetch else self._given
-
-    def __len__(self) -> int:
-        return len(self.__dict__.get("data", self._given))
-
-    def __getitem__(self, index: Any) -> Any:
-        if self._fetch is None or "data" in self.__dict__ or isinstance(index, slice):
-            return self.data[index]
-        return self._fetch(self._given[index])
-
-    def __copy__(self) -> Any:
-        return list(self.data)
 
 
 class Deferral:

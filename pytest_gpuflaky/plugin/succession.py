@@ -4,10 +4,10 @@ import os
 import pickle
 import random
 import warnings
-from collections.abc import Generator, Iterable
+from collections.abc import Generator
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import pytest
 
@@ -16,8 +16,9 @@ from pytest_gpuflaky.plugin.coverage_data import merge_coverage
 from pytest_gpuflaky.plugin.dependencies import Dependencies
 from pytest_gpuflaky.plugin.narrowing import Narrowing
 from pytest_gpuflaky.plugin.packing import PackedWarning, pack, unpack
+from pytest_gpuflaky.plugin.roster import Roster
 from pytest_gpuflaky.plugin.running import Running
-from pytest_gpuflaky.plugin.selection import Frozen, LostItem, Match, Pool
+from pytest_gpuflaky.plugin.selection import Frozen, Match, Pool
 from pytest_gpuflaky.plugin.supervised import Supervised
 from pytest_gpuflaky.plugin.warden import halt_now
 from pytest_gpuflaky.plugin.warm import WarmStarts
@@ -49,7 +50,6 @@ class Succession:
         self._narrowing: Narrowing | None = None
         self._deferral: Deferral | None = None
         self._warnings: list[PackedWarning] = []
-        self._found: dict[int, pytest.Item] = {}
         self._dependencies: Dependencies | None = None
         self._resumed = False
         self._replay: replay.Replay | None = None
@@ -165,33 +165,28 @@ class Succession:
             collected=quarantining.collected,
         )
         if len(session.items) >= WORTH_DEFERRING and process.settings.start == "auto":
-            self._offer_deferral(session)
+            from pytest_gpuflaky.plugin.deferrable import survey
+
+            said = self._warnings, quarantining.notices
+            process.carry(**survey(session, self._pool, self._unhealthy_collection, *said))
         self._pool = Pool()
         for position, item in enumerate(session.items):
             process.place(item, position)
         process.prepare_for_tests()
         self._running.start(session)
 
-    def _offer_deferral(self, session: pytest.Session) -> None:
-        from pytest_gpuflaky.plugin import deferrable
-
-        if reason := deferrable.obstacle(self._config):
-            self._process.carry(building=f"New processes build every test at once, because {reason}.")
-        elif files := deferrable.fingerprint_files(session, self._pool, self._unhealthy_collection):
-            offer = deferrable.Deferrable(files, self._warnings, self._running.quarantining.notices)
-            building = f"New processes build the tests of {len(files)} files only as they reach them."
-            self._process.carry(deferrable=pickle.dumps(offer), building=building)
-
     def _resume(self, session: pytest.Session, task: Resume) -> None:
         process = self._process
-        to_run = self._take_over(session, task)
+        done = task.done.ljust(len(self._frozen), b"\0")
+        roster = Roster(session, self._frozen, done, self._pool, self._deferral)
+        self._take_over(session, task, roster, done)
+        to_run = [index for index, finished in enumerate(done) if not finished]
         if not process.job.plan.xdist:  # There, the controller says which tests to run.
             if task.case is not None:
                 to_run.sort(key=lambda index: index != task.case.index)  # type: ignore[union-attr]
-            self._selection, session.items = session.items, self._items_at(to_run)
-        for position in to_run:
-            if position in self._found:
-                process.place(self._found[position], position)
+            self._selection, session.items = session.items, roster.items_at(to_run)
+        for position in filter(roster.built.__contains__, to_run):
+            process.place(roster.built[position], position)
         process.prepare_for_tests()
         if task.stop is not None:
             if task.case is None:
@@ -201,13 +196,14 @@ class Succession:
         if task.case is None and (session.shouldfail or session.shouldstop):
             halt_now(session, None)
 
-    def _take_over(self, session: pytest.Session, task: Resume) -> list[int]:
-        """Returns the positions of the tests that are not done."""
+    def _take_over(self, session: pytest.Session, task: Resume, roster: Roster, done: bytes) -> None:
         process, frozen = self._process, self._frozen
-        done = task.done.ljust(len(frozen), b"\0")
-        self._find_again(session, frozen, done)
         self._pool, self._resumed = Pool(), True
-        session.items, session.testscollected = self._items_at(range(len(frozen))), len(frozen)
+        session.items, session.testscollected = roster.items_at(range(len(frozen))), len(frozen)
+        if self._dependencies is not None:
+            self._dependencies.restore(roster.matches)
+        if self._deferral is not None:
+            self._deferral.take_over(frozen, self._warnings)
         if process.job.plan.verbose and "building" in process.carried:
             process.notices.append(Notice(process.carried["building"], "info"))
         self._running.quarantining.collected = process.carried.get("collected", 0)
@@ -225,30 +221,6 @@ class Succession:
         process.console.take_over(last, task.column, reported, failed=bool(task.failure_offsets))
         process.notices += [Notice(text, "error") for text in process.carried.get("errors", ())]
         merge_coverage(process.workspace.all_coverage())
-        return [index for index, finished in enumerate(done) if not finished]
-
-    def _find_again(self, session: pytest.Session, frozen: list[Frozen], done: bytes) -> None:
-        late = self._deferral.modules if self._deferral else {}
-        positions = [position for position, entry in enumerate(frozen) if entry.path not in late]
-        matches = self._pool.find(
-            [frozen[each] for each in positions], [not done[each] for each in positions]
-        )
-        self._found = {
-            position: match.item if match else LostItem.of(session, frozen[position])
-            for position, match in zip(positions, matches, strict=True)
-        }
-        if self._dependencies is not None:
-            self._dependencies.restore(matches)
-        if self._deferral is not None:
-            self._deferral.take_over(frozen, self._warnings)
-
-    def _items_at(self, positions: Iterable[int]) -> Any:
-        deferral, found = self._deferral, self._found
-        if deferral is None:
-            return [found[position] for position in positions]
-        from pytest_gpuflaky.plugin.deferral import Items
-
-        return Items(positions, lambda position: found.get(position) or deferral.item_at(position))
 
     def _retry(self, session: pytest.Session, task: Retry) -> NoReturn:
         process, frozen = self._process, self._frozen
