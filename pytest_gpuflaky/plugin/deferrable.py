@@ -79,7 +79,7 @@ def _obstacle(config: pytest.Config) -> str | None:
 
 
 def _fingerprint_files(session: pytest.Session, pool: Pool, unhealthy: Iterable[str]) -> dict[str, int]:
-    """Of the files whose tests were all selected, and are built with no code of the project's."""
+    """Of the files whose tests were all selected, and are built with no project code but `ids` functions."""
     by_parent = defaultdict(list)
     for item in session.items:
         by_parent[item.parent].append(item)
@@ -121,14 +121,13 @@ def fingerprint(items: Iterable[Any], pool: Pool) -> int:
         parent = item.parent
         if parent not in inherited:
             inherited[parent] = _marks(parent.iter_markers(), pool)
-        code = getattr(item.obj, "__code__", None)
         traits = (
             item.nodeid,
             pool.parameters(item),
             inherited[parent],
             item.own_markers and _marks(item.own_markers, pool),
             item.fixturenames and internals.fixture_definitions(item),
-            code and code.co_firstlineno,
+            getattr(getattr(item.obj, "__code__", None), "co_firstlineno", 0),
             NOTE in item.stash and item.stash[NOTE],
         )
         total += zlib.crc32(ascii(traits).encode())

@@ -19,7 +19,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from harness import Suite, build_simulated_driver
 
-FILES, INCIDENTS, ISOLATED_TESTS = 40, 20, 3
+FILES, INCIDENTS, ISOLATED_TESTS, SHARED_PAIRS = 40, 20, 3, 3
 PLUGIN = ("-p", "pytest_gpuflaky")
 HEAD = """\
 import pytest
@@ -76,13 +76,16 @@ def pytest_runtestloop():
     open(os.environ["LOOP_FILE"], "w").write(str(time.process_time() - began))
     return result
 """
+# With a hook that sees every test, a successor has to build them all before it runs one.
+HOOK = "def pytest_collection_modifyitems(items):\n    pass\n"
 
 
 class Bench:
     def __init__(self, folder, tests):
         self.tests, self.suite = tests, Suite(folder, build_simulated_driver(folder))
         self.suite.env["BENCHMARK_PID"] = os.getpid()
-        for name, text in (("work", WORK), ("memory_plugin", MEMORY), ("loop_plugin", LOOP)):
+        modules = {"work": WORK, "memory_plugin": MEMORY, "loop_plugin": LOOP, "hook_plugin": HOOK}
+        for name, text in modules.items():
             self.suite.write(f"{name}.py", text)
         each = tests // FILES
         for file in range(FILES):
@@ -171,8 +174,9 @@ def measure(tests, pairs):
         bench = Bench(Path(folder), tests)
         bench.run(*PLUGIN, "--collect-only")  # Fills the bytecode caches.
         plain, ours, launches = bench.green_pairs(pairs)
-        (plain_cpu, plain_loop), (our_cpu, our_loop) = bench.green_on_one_core()
+        shared = [list(bench.green_on_one_core()) for _ in range(SHARED_PAIRS)]
         warm = bench.incidents(*PLUGIN, "-x", faults=bench.faults)
+        [hooked] = bench.incidents(*PLUGIN, "-x", "-p", "hook_plugin", faults=bench.faults[:1])
         [cold] = bench.incidents(*PLUGIN, "-x", "--gpuflaky-start=cold", faults=bench.faults[:1])
         [xdist] = bench.incidents(
             "-p", "xdist", "-n1", "--maxfail=2", faults=bench.faults[:1], status=2, KILL_WORKER=1
@@ -182,12 +186,17 @@ def measure(tests, pairs):
     green, launch, incident = map(statistics.median, (ratios, launches, warm))
     print(f"\n{tests:,} tests; plain pytest takes {statistics.median(plain):.1f} s")
     print(f"  green run: {green:.2f}x (goal 1.05x); {pairs} pairs, {min(ratios):.2f}x to {max(ratios):.2f}x")
-    print(f"  CPU time of all its processes: {our_cpu / plain_cpu:.2f}x")
-    added, each = (our_loop - plain_loop) / tests * 1e6, plain_loop / tests * 1e6
+    cpu = sorted(our_cpu / plain_cpu for (plain_cpu, _), (our_cpu, _) in shared)
+    print(f"  CPU time of all its processes: {statistics.median(cpu):.3f}x; {cpu[0]:.3f}x to {cpu[-1]:.3f}x")
+    each = statistics.median(plain_loop for (_, plain_loop), _ in shared) / tests * 1e6
+    added = (
+        statistics.median(our_loop - plain_loop for (_, plain_loop), (_, our_loop) in shared) / tests * 1e6
+    )
     print(f"  added to each test: {added:.0f} us, to pytest's own {each:.0f} us")
     print(f"  a cold launch, up to its first test: {launch:.2f} s")
     for name, seconds in (
         ("an incident with both rungs (goal 0.33x)", incident),
+        ("the same with a collection hook", hooked),
         ("the same with --gpuflaky-start=cold", cold),
         ("xdist's worker restart, with no retry", xdist),
         ("pytest-isolated, for every test", isolated),

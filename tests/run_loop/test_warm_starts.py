@@ -1,5 +1,8 @@
 """A template is used only where a fork is provably safe, and `-v` says which and why."""
 
+import gc
+import re
+
 import pytest
 
 FLAKY = """
@@ -107,3 +110,21 @@ def test_a_healthy_run_finds_the_garbage_collector_as_it_left_it(suite, heavy_im
         """,
     )
     assert suite.pytest().counts == {"passed": 1}
+
+
+@pytest.mark.skipif(not gc.get_threshold()[2], reason="this Python's collector makes no full passes")
+@pytest.mark.parametrize(("start", "put_off"), [("gpu.is_available()", True), ("gpu.run()", False)])
+def test_full_passes_are_put_off_in_collection_only_while_there_is_no_context(suite, start, put_off):
+    suite.write(
+        "conftest.py", f"import gc, simframe as gpu\n{start}\ngc.collect()\nbefore = gc.get_stats()\n"
+    )
+    for name in range(12):
+        suite.write(f"test_{name}.py", "import gc\nkept = [[] for _ in range(gc.get_threshold()[0] * 40)]\n")
+    suite.write(
+        "test_it.py",
+        """
+        import gc, conftest
+        def test_it(): print("passes", gc.get_stats()[2]["collections"] - conftest.before[2]["collections"])
+        """,
+    )
+    assert (re.search(r"passes (\d+)", suite.pytest("-s").stdout)[1] == "0") == put_off
