@@ -1,13 +1,17 @@
 """Decide what this process is, and split off a supervisor if it needs one."""
 
+from __future__ import annotations
+
 import os
 import pickle
 import random
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -15,20 +19,23 @@ from pytest_gpuflaky.gpu.probe import driver_loaded
 from pytest_gpuflaky.gpu.ranks import current_rank
 from pytest_gpuflaky.options import OPTIONS
 from pytest_gpuflaky.plugin import internals
-from pytest_gpuflaky.plugin.running import Running
-from pytest_gpuflaky.plugin.succession import Succession
-from pytest_gpuflaky.plugin.supervised import Supervised
-from pytest_gpuflaky.plugin.warden import Warden
-from pytest_gpuflaky.plugin.warm import HEAVY, WarmStarts
 from pytest_gpuflaky.plugin.worker import fetch_job
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.process import family, fork_safety, front
 from pytest_gpuflaky.process.messages import JOB_VARIABLE, Job, Plan, TemplateKind
 from pytest_gpuflaky.process.plans import make_plan
+from pytest_gpuflaky.process.template import HEAVY
 from pytest_gpuflaky.process.workspace import Workspace
 from pytest_gpuflaky.records.model import Notice
 from pytest_gpuflaky.settings import Settings, misspelt_variables, resolve_settings
 
+if TYPE_CHECKING:
+    from pytest_gpuflaky.plugin.supervised import Supervised
+    from pytest_gpuflaky.plugin.warden import Warden
+    from pytest_gpuflaky.plugin.warm import WarmStarts
+
+# What only a test process needs is imported beside the supervisor's own start-up.
+_import_the_rest = partial(import_module, "pytest_gpuflaky.plugin.succession")
 # With any of these, pytest runs no test.
 _IDLE = (
     "collectonly",
@@ -114,7 +121,8 @@ class Activation:
             imported = tuple(sorted(HEAVY & sys.modules.keys()))
             # A conftest may have seeded the generator, which must then not be seeded anew.
             forked = replace(plan, random_state=None) if late else plan
-            if job := front.split(forked, workspace, TemplateKind(imported, False if decided else None)):
+            kind = TemplateKind(imported, False if decided else None)
+            if job := front.split(forked, workspace, kind, _import_the_rest):
                 return job
         if late and plan.settings.start == "auto" and family.AVAILABLE:
             plan.notices.append(Notice(_HINT.format(hazard or "native threads are running"), "info"))
@@ -144,11 +152,18 @@ class Activation:
         )
 
     def _take(self, job: Job) -> None:
+        from pytest_gpuflaky.plugin.supervised import Supervised
+        from pytest_gpuflaky.plugin.warm import WarmStarts
+
+        _import_the_rest()  # Before a template is left.
         internals.read_bytecode_whole()
         self._process = Supervised(self._config, job)
         self._warm = WarmStarts.install(self._process)
 
     def configure(self) -> None:
+        from pytest_gpuflaky.plugin.running import Running
+        from pytest_gpuflaky.plugin.succession import Succession
+
         config, process = self._config, self._process
         given = getattr(config, "workerinput", {}).get("gpuflaky", {})
         warden = process or self._observer(given)
@@ -170,6 +185,8 @@ class Activation:
             config.pluginmanager.register(Distributing(warden, running, restart), "gpuflaky-distributing")
 
     def _observer(self, given: dict[str, Any]) -> Warden:
+        from pytest_gpuflaky.plugin.warden import Warden
+
         config = self._config
         settings = pickle.loads(given["settings"]) if given else self._settings(config.option)
         warden = Warden(config, settings._replace(root=config.rootpath), self._environ)

@@ -2,7 +2,6 @@
 
 import inspect
 import pickle
-import unittest
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -34,7 +33,6 @@ _HOOKS_THAT_SEE_TESTS = (
 _KNOWN_PLUGINS = ("_pytest", "pytest_gpuflaky", "xdist", "__channelexec__", "anyio")
 _OPTIONS_THAT_SEE_TESTS = ("lf", "stepwise", "stepwise_skip", "stepwise_reset")
 _INERT_COLLECTIONS = (list, tuple, range, set, frozenset, dict, str)
-_INERT_CONSTRUCTORS = (object.__init__, unittest.TestCase.__init__)
 
 
 class Deferrable(NamedTuple):
@@ -104,13 +102,20 @@ def _is_inert(parent: Any, items: Sequence[pytest.Item]) -> bool:
     for node in chain:
         if not internals.is_standard_python_node(node) or hasattr(node.obj, "pytest_generate_tests"):
             return False
-        if inspect.isclass(node.obj) and node.obj.__init__ not in _INERT_CONSTRUCTORS:
+        if inspect.isclass(node.obj) and _has_own_constructor(node.obj):
             return False
     return all(map(internals.is_standard_python_node, items)) and all(
         type(mark.args[1] if len(mark.args) > 1 else mark.kwargs.get("argvalues")) in _INERT_COLLECTIONS
         for node in (*chain, *items)
         for mark in node.own_markers
         if mark.name == "parametrize"
+    )
+
+
+def _has_own_constructor(kind: Any) -> bool:
+    """pytest makes the instances as it builds the tests."""
+    return (
+        kind.__init__ is not object.__init__ and getattr(kind.__init__, "__module__", "") != "unittest.case"
     )
 
 

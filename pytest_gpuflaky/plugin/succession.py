@@ -5,7 +5,7 @@ import pickle
 import random
 import warnings
 from collections.abc import Generator
-from functools import cached_property
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -87,7 +87,7 @@ class Succession:
             os.makedirs(folder, exist_ok=True)
             internals.set_basetemp(self._config, Path(folder + apart))
         if isinstance(task, Retry) and task.narrow and not self._needs_every_item():
-            selection = self._frozen
+            selection = self._frozen()
             self._narrowing = Narrowing(
                 process, [selection[index] for index in (*task.companions, task.index)]
             )
@@ -177,8 +177,8 @@ class Succession:
 
     def _resume(self, session: pytest.Session, task: Resume) -> None:
         process = self._process
-        done = task.done.ljust(len(self._frozen), b"\0")
-        roster = Roster(session, self._frozen, done, self._pool, self._deferral)
+        done = task.done.ljust(len(self._frozen()), b"\0")
+        roster = Roster(session, self._frozen(), done, self._pool, self._deferral)
         self._take_over(session, task, roster, done)
         to_run = [index for index, finished in enumerate(done) if not finished]
         if not process.job.plan.xdist:  # There, the controller says which tests to run.
@@ -197,7 +197,7 @@ class Succession:
             halt_now(session, None)
 
     def _take_over(self, session: pytest.Session, task: Resume, roster: Roster, done: bytes) -> None:
-        process, frozen = self._process, self._frozen
+        process, frozen = self._process, self._frozen()
         self._pool, self._resumed = Pool(), True
         session.items, session.testscollected = roster.items_at(range(len(frozen))), len(frozen)
         if self._dependencies is not None:
@@ -223,7 +223,7 @@ class Succession:
         merge_coverage(process.workspace.all_coverage())
 
     def _retry(self, session: pytest.Session, task: Retry) -> NoReturn:
-        process, frozen = self._process, self._frozen
+        process, frozen = self._process, self._frozen()
         wanted = [*task.companions, task.index]
         *companions, match = self._pool.find([frozen[index] for index in wanted], [False] * len(wanted))
         if match is None or None in companions:
@@ -249,13 +249,8 @@ class Succession:
         process.note(Finding(Attempt("failed", False, ending="never_ran", message=reason)), whole=True)
         process.leave()
 
-    @cached_property
     def _frozen(self) -> list[Frozen]:
-        path = self._process.workspace.selection
-        try:
-            return list(map(Frozen._make, pickle.loads(path.read_bytes())))
-        except (FileNotFoundError, EOFError, pickle.UnpicklingError):
-            return []  # The first process died in collection.
+        return _read_selection(self._process.workspace.selection)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
@@ -284,6 +279,14 @@ class Succession:
         ):
             internals.release_basetemp(self._config, Path(folder), passed=session.exitstatus == 0)
         process.slot.phase = Phase.FINISHED
+
+
+@cache
+def _read_selection(path: Path) -> list[Frozen]:
+    try:
+        return list(map(Frozen._make, pickle.loads(path.read_bytes())))
+    except (FileNotFoundError, EOFError, pickle.UnpicklingError):
+        return []  # The first process died in collection.
 
 
 def _last_line(texts: list[str]) -> str:

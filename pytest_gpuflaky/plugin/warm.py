@@ -12,26 +12,7 @@ from pytest_gpuflaky.plugin import garbage, internals
 from pytest_gpuflaky.plugin.supervised import Supervised
 from pytest_gpuflaky.process import family, fork_safety
 from pytest_gpuflaky.process.messages import Job, TemplateKind
-from pytest_gpuflaky.process.template import leave_template
-
-HEAVY = frozenset(
-    (
-        "cudf",
-        "cuml",
-        "cupy",
-        "jax",
-        "keras",
-        "numba",
-        "onnxruntime",
-        "paddle",
-        "taichi",
-        "tensorflow",
-        "torch",
-        "transformers",
-        "triton",
-        "warp",
-    )
-)
+from pytest_gpuflaky.process.template import HEAVY, leave_template
 
 
 class WarmStarts:

@@ -34,8 +34,13 @@ def occupy_standard_descriptors() -> None:
     os.close(descriptor)
 
 
-def split(plan: Plan, workspace: Workspace, kind: TemplateKind) -> Job | None:
-    """Fork the supervisor. Returns a job in each test process, or None here if a fork proves unsafe."""
+def split(
+    plan: Plan, workspace: Workspace, kind: TemplateKind, meanwhile: Callable[[], object]
+) -> Job | None:
+    """Fork the supervisor. Returns a job in each test process, or None here if a fork proves unsafe.
+
+    The first template calls `meanwhile` while the supervisor starts up.
+    """
     ours, theirs = Link.pair()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPPING)
     supervisor = template.fork_if_alone()
@@ -49,18 +54,21 @@ def split(plan: Plan, workspace: Workspace, kind: TemplateKind) -> Job | None:
         # Nothing may run here at exit: it would run again, with the tests' results, in a test process.
         os._exit(attend(ours, lambda: os.waitstatus_to_exitcode(os.waitpid(supervisor, 0)[1]), workspace))
     ours.close()
-    job = _become_supervisor(plan, workspace, theirs, kind)
+    job = _become_supervisor(plan, workspace, theirs, kind, meanwhile)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return job
 
 
-def _become_supervisor(plan: Plan, workspace: Workspace, front: Link, kind: TemplateKind) -> Job:
+def _become_supervisor(
+    plan: Plan, workspace: Workspace, front: Link, kind: TemplateKind, meanwhile: Callable[[], object]
+) -> Job:
     family.adopt_orphans()
     ours, theirs = Link.pair()
     pid = template.fork()
     if pid == 0:
         ours.close()
         front.close()
+        meanwhile()
         return template.serve(theirs)
     theirs.close()
     # A tracer such as coverage's belongs to the tests.

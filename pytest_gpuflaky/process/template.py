@@ -14,6 +14,25 @@ from pytest_gpuflaky.process.link import Link
 from pytest_gpuflaky.process.messages import Job, TemplateKind
 
 THREADS_HAZARD = "native threads are running"
+HEAVY = frozenset(
+    (
+        "cudf",
+        "cuml",
+        "cupy",
+        "jax",
+        "keras",
+        "numba",
+        "onnxruntime",
+        "paddle",
+        "taichi",
+        "tensorflow",
+        "torch",
+        "transformers",
+        "triton",
+        "warp",
+    )
+)
+"""The modules whose import is worth a template."""
 
 
 def fork() -> int:

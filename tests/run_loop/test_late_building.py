@@ -103,6 +103,13 @@ def test_a_failure_survives_what_an_earlier_test_does_to_its_file(suite, meddlin
     assert "because those of test_c.py came out differently when built late" in result.stdout
 
 
+def test_a_failure_survives_a_mark_that_a_later_import_adds(suite):
+    suite.write_tests(FAULT + "def test_broken(): assert False", "test_b.py")
+    suite.write_tests("import test_b\ntest_again = pytest.mark.xfail(test_b.test_broken)", "test_c.py")
+    assert suite.pytest().counts == {"passed": 4, "failed": 1, "xfailed": 1}
+    assert suite.verdicts == {"test_flaky": "flaky"}
+
+
 def test_everything_that_the_user_sees_is_as_with_a_whole_collection(suite):
     suite.write("pytest.ini", "[pytest]\nmarkers = slow\n")
     suite.write(
