@@ -51,8 +51,11 @@ def survey(
     notices: list[Notice],
 ) -> dict[str, object]:
     """What the first process leaves to its successors. `unhealthy` collectors failed or were skipped."""
-    reason = _obstacle(session.config)
-    files = {} if reason else _fingerprint_files(session, pool, unhealthy)
+    try:
+        reason = _obstacle(session.config)
+        files = {} if reason else _fingerprint_files(session, pool, unhealthy)
+    except Exception as error:  # It looks at the project's objects, and must not fail a healthy run.
+        reason, files = f"looking at the tests raised {type(error).__name__}", {}
     if not files:
         reason = reason or "no file's tests are sure to come out the same later"
         return {"building": f"New processes build every test at once, because {reason}."}
@@ -69,7 +72,7 @@ def _obstacle(config: pytest.Config) -> str | None:
     if any(getattr(config.option, name, False) for name in _OPTIONS_THAT_SEE_TESTS):
         return "--lf and --sw choose from them all"
     for hook in _HOOKS_THAT_SEE_TESTS:
-        for implementation in getattr(config.hook, hook).get_hookimpls():
+        for implementation in getattr(config.pluginmanager.hook, hook).get_hookimpls():
             module = str(getattr(implementation.function, "__module__", implementation.plugin_name))
             if module.partition(".")[0] not in _KNOWN_PLUGINS:
                 return f"{module} has a {hook} hook"

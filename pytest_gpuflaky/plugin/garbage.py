@@ -1,7 +1,7 @@
 """Spare collection the garbage collector's full passes, which wins back much of what the plugin costs.
 
 Importing and collecting make little garbage and much to look through, and a pass makes the kernel copy
-every page that is shared with a template. Tests always find the collector as they would without the plugin.
+every page that is shared with a template. Tests find the collector set as they would without the plugin.
 """
 
 import contextlib

@@ -83,7 +83,7 @@ def test_a_healthy_run_is_plain_pytest(suite, each_start, heavy_import):
                 os.wait()
             seen = [dict(os.environ), sys.path, threading.active_count(), gc.isenabled()]
             seen += [list(signal.pthread_sigmask(signal.SIG_BLOCK, [])), len(sys.meta_path)]
-            seen.append(gc.get_freeze_count())
+            seen += [gc.get_threshold(), gc.get_freeze_count() > 1000]  # Python 3.12 freezes a few itself.
             seen += [str(signal.getsignal(number)) for number in signal.valid_signals()]
             seen.append([name for name in ("pydantic", "filelock", "pynvml") if name in sys.modules])
             json.dump(seen, open("seen.json", "w"))
