@@ -29,8 +29,15 @@ _HOOKS_THAT_SEE_TESTS = (
     "pytest_collection_finish",
     "pytest_report_collectionfinish",
 )
-# They keep nothing. xdist's worker runs as `__channelexec__`. anyio only replaces tests, which shows.
-_KNOWN_PLUGINS = ("_pytest", "pytest_gpuflaky", "xdist", "__channelexec__", "anyio")
+# xdist's worker runs as `__channelexec__`.
+_KNOWN_PACKAGES = ("_pytest", "pytest_gpuflaky", "xdist", "__channelexec__")
+# These keep nothing. They reorder tests, or change them in a way that rules their file out.
+_KNOWN_HOOKS = {
+    "anyio": ("pytest_pycollect_makeitem", "pytest_collection_finish"),
+    "_hypothesis_pytestplugin": ("pytest_collection_modifyitems",),
+    "pytest_asyncio": ("pytest_pycollect_makeitem",),
+    "pytest_randomly": ("pytest_collection_modifyitems",),
+}
 _OPTIONS_THAT_SEE_TESTS = ("lf", "stepwise", "stepwise_skip", "stepwise_reset")
 _INERT_COLLECTIONS = (list, tuple, range, set, frozenset, dict, str)
 
@@ -74,7 +81,8 @@ def _obstacle(config: pytest.Config) -> str | None:
     for hook in _HOOKS_THAT_SEE_TESTS:
         for implementation in getattr(config.pluginmanager.hook, hook).get_hookimpls():
             module = str(getattr(implementation.function, "__module__", implementation.plugin_name))
-            if module.partition(".")[0] not in _KNOWN_PLUGINS:
+            package = module.partition(".")[0]
+            if package not in _KNOWN_PACKAGES and hook not in _KNOWN_HOOKS.get(package, ()):
                 return f"{module} has a {hook} hook"
     return None
 
@@ -107,12 +115,16 @@ def _is_inert(parent: Any, items: Sequence[pytest.Item]) -> bool:
             return False
         if inspect.isclass(node.obj) and _has_own_constructor(node.obj):
             return False
-    return all(map(internals.is_standard_python_node, items)) and all(
-        type(mark.args[1] if len(mark.args) > 1 else mark.kwargs.get("argvalues")) in _INERT_COLLECTIONS
-        for node in (*chain, *items)
-        for mark in node.own_markers
-        if mark.name == "parametrize"
-    )
+    marks = (mark for node in (*chain, *items) for mark in node.own_markers)
+    return all(map(internals.is_standard_python_node, items)) and all(map(_is_inert_mark, marks))
+
+
+def _is_inert_mark(mark: pytest.Mark) -> bool:
+    if mark.name == "parametrize":
+        return (
+            type(mark.args[1] if len(mark.args) > 1 else mark.kwargs.get("argvalues")) in _INERT_COLLECTIONS
+        )
+    return mark.name != "hypothesis"  # Its hook adds this one.
 
 
 def _has_own_constructor(kind: Any) -> bool:

@@ -50,6 +50,15 @@ def test_a_large_suite_is_imported_at_once_and_built_late(suite, arguments):
     assert "New processes build tests only as they reach them, in 4 of the files." in result.stdout
 
 
+def test_async_tests_and_shuffling_leave_the_other_files_late(suite):
+    suite.write_tests("@pytest.mark.asyncio\nasync def test_asyncio(): assert False", "test_c.py")
+    suite.write_tests("@pytest.mark.anyio\nasync def test_anyio(): assert False", "test_d.py")
+    plugins = ("-p", "anyio.pytest_plugin", "-p", "pytest_asyncio.plugin", "-p", "pytest_randomly")
+    result = suite.pytest("-v", *plugins, "--randomly-seed=1")
+    assert (result.counts["passed"], result.counts["failed"]) == (4, 2)
+    assert "New processes build tests only as they reach them" in result.stdout
+
+
 @pytest.mark.parametrize(
     ("code", "where", "arguments"),
     [
