@@ -35,7 +35,7 @@ _KNOWN_PACKAGES = ("_pytest", "pytest_gpuflaky", "xdist", "__channelexec__")
 _KNOWN_HOOKS = {
     "anyio": ("pytest_pycollect_makeitem", "pytest_collection_finish"),
     "_hypothesis_pytestplugin": ("pytest_collection_modifyitems",),
-    "pytest_asyncio": ("pytest_pycollect_makeitem",),
+    "pytest_asyncio": ("pytest_pycollect_makeitem", "pytest_generate_tests"),
     "pytest_randomly": ("pytest_collection_modifyitems",),
 }
 _OPTIONS_THAT_SEE_TESTS = ("lf", "stepwise", "stepwise_skip", "stepwise_reset")
