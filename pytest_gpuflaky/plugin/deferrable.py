@@ -12,7 +12,7 @@ import pytest
 from pytest_gpuflaky.plugin import internals
 from pytest_gpuflaky.plugin.packing import PackedWarning
 from pytest_gpuflaky.plugin.quarantining import NOTE
-from pytest_gpuflaky.plugin.selection import Pool
+from pytest_gpuflaky.plugin.selection import Pool, is_constant
 from pytest_gpuflaky.records.model import Notice
 
 # Code in these could change a test, or keep something about all of them that a fixture needs.
@@ -116,7 +116,13 @@ def _is_inert(parent: Any, items: Sequence[pytest.Item]) -> bool:
         if inspect.isclass(node.obj) and _has_own_constructor(node.obj):
             return False
     marks = (mark for node in (*chain, *items) for mark in node.own_markers)
-    return all(map(internals.is_standard_python_node, items)) and all(map(_is_inert_mark, marks))
+    # A test may change any other value. The restart that followed would hide the failures that this causes.
+    values = (value for item in items if hasattr(item, "callspec") for value in item.callspec.params.values())
+    return (
+        all(map(internals.is_standard_python_node, items))
+        and all(map(_is_inert_mark, marks))
+        and all(map(is_constant, values))
+    )
 
 
 def _is_inert_mark(mark: pytest.Mark) -> bool:
@@ -124,7 +130,8 @@ def _is_inert_mark(mark: pytest.Mark) -> bool:
         return (
             type(mark.args[1] if len(mark.args) > 1 else mark.kwargs.get("argvalues")) in _INERT_COLLECTIONS
         )
-    return mark.name != "hypothesis"  # Its hook adds this one.
+    # Hypothesis adds its mark in a hook.
+    return mark.name != "hypothesis" and is_constant((*mark.args, *mark.kwargs.values()))
 
 
 def _has_own_constructor(kind: Any) -> bool:

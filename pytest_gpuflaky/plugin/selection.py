@@ -7,7 +7,7 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from types import MemberDescriptorType
+from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, NoneType
 from typing import Any, NamedTuple
 
 import pytest
@@ -15,6 +15,7 @@ import pytest
 _DEPTH, _WIDTH, _LONG = 3, 24, 80
 # pytest only numbers these in an id, and a set orders them by address.
 _TORCH_CONSTANTS = ("dtype", "layout", "memory_format", "qscheme")
+_ATOMS = (str, bytes, int, float, bool, complex, NoneType, FunctionType, BuiltinFunctionType)
 
 
 class Frozen(NamedTuple):
@@ -146,6 +147,18 @@ def _family(nodeid: str) -> str:
     return f"{path}::{name.partition('[')[0]}"
 
 
+def is_constant(value: object) -> bool:
+    """Whether no test can change its digest in the ordinary course of things."""
+    kind = type(value)
+    if kind in _ATOMS or issubclass(kind, enum.Enum | type):
+        return True
+    return all(map(is_constant, value)) if type(value) is tuple else _is_torch_constant(kind)
+
+
+def _is_torch_constant(kind: type) -> bool:
+    return kind.__name__ in _TORCH_CONSTANTS and kind.__module__ == "torch"
+
+
 def _describe(value: Any, depth: int) -> str:
     """Runs none of the project's code: the repr of a tensor would wait for the GPU."""
     kind: Any = type(value)
@@ -161,7 +174,7 @@ def _describe(value: Any, depth: int) -> str:
         return str(value.__qualname__)
     if kind is type(_describe):
         return f"{value.__qualname__}:{value.__code__.co_firstlineno}"
-    if kind.__name__ in _TORCH_CONSTANTS and kind.__module__ == "torch":
+    if _is_torch_constant(kind):
         return repr(value)
     if depth and kind is functools.partial:
         return _describe((value.func, value.args, value.keywords), depth)

@@ -51,6 +51,7 @@ def test_a_large_suite_is_imported_at_once_and_built_late(suite, arguments):
 
 
 def test_async_tests_and_shuffling_leave_the_other_files_late(suite):
+    pytest.importorskip("pytest_asyncio", minversion="1")
     suite.write_tests("@pytest.mark.asyncio\nasync def test_asyncio(): assert False", "test_c.py")
     suite.write_tests("@pytest.mark.anyio\nasync def test_anyio(): assert False", "test_d.py")
     plugins = ("-p", "anyio.pytest_plugin", "-p", "pytest_asyncio.plugin", "-p", "pytest_randomly")
@@ -110,6 +111,21 @@ def test_a_failure_survives_what_an_earlier_test_does_to_its_file(suite, meddlin
     result = suite.pytest("-v", *arguments)
     assert result.counts == {"passed": 6, "failed": 1}, result
     assert "because those of test_c.py came out differently when built late" in result.stdout
+
+
+def test_a_failure_survives_when_an_earlier_test_has_spoilt_its_parameter(suite):
+    suite.write("shared.py", "OPTIONS = {}")
+    spoiler = "def test_spoils(): __import__('shared').OPTIONS['spoilt'] = 1\ndef test_end(): pass"
+    suite.write_tests(FAULT + spoiler, "test_b.py")
+    suite.write_tests(
+        """
+        from shared import OPTIONS
+        @pytest.mark.parametrize("options", [OPTIONS])
+        def test_spoilt(options): assert not options
+        """,
+        "test_c.py",
+    )
+    assert suite.pytest().counts == {"passed": 6, "failed": 1}
 
 
 def test_a_failure_survives_a_mark_that_a_later_import_adds(suite):
