@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from harness import Suite, build_simulated_driver
@@ -65,19 +66,30 @@ def pytest_sessionfinish():
         pid = int(open(f"/proc/{pid}/stat").read().rpartition(")")[2].split()[1])
     open("memory", "w").write(str(sum(private[-2:]) / 1024))
 """
-# Times the test loop alone, which start-up noise would drown.
+# Times the test loop alone, which start-up noise would drown, and the supervisor, which works beside it.
 LOOP = """\
 import os, time, pytest
+
+def status(pid):
+    return open(f"/proc/{pid}/stat").read().rpartition(")")[2].split()
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtestloop():
     began = time.process_time()
     result = yield
-    open(os.environ["LOOP_FILE"], "w").write(str(time.process_time() - began))
+    seconds, name = time.process_time() - began, os.environ["LOOP_FILE"]
+    ticks = sum(map(int, status(status(os.getppid())[1])[11:13])) if name == "ours" else 0
+    open(name, "w").write(f"{seconds} {ticks / os.sysconf('SC_CLK_TCK')}")
     return result
 """
 # With a hook that sees every test, a successor has to build them all before it runs one.
 HOOK = "def pytest_collection_modifyitems(items):\n    pass\n"
+
+
+class CpuSeconds(NamedTuple):
+    whole: float
+    awaited: float
+    loop: float
 
 
 class Bench:
@@ -121,7 +133,7 @@ class Bench:
         return plain, ours, launches
 
     def green_on_one_core(self):
-        """CPU seconds of the whole run and of its test loop. Sharing a core, both meet the same noise."""
+        """For plain pytest, then the plugin. Sharing a core, both meet the same noise."""
         core, runs = {max(os.sched_getaffinity(0))}, {}
         for name, arguments in (("plain", ()), ("ours", PLUGIN)):
             runs[name] = subprocess.Popen(
@@ -134,7 +146,9 @@ class Bench:
         for name, process in runs.items():
             _, process.returncode, usage = os.wait4(process.pid, 0)
             assert process.returncode == 0
-            yield usage.ru_utime + usage.ru_stime, float((self.suite.root / name).read_text())
+            loop, supervisor = map(float, (self.suite.root / name).read_text().split())
+            whole = usage.ru_utime + usage.ru_stime
+            yield CpuSeconds(whole, whole - supervisor, loop)
 
     def incidents(self, *arguments, faults, status=1, **how):
         """From each fault to the start of the next test. A failure then ends the run."""
@@ -186,12 +200,11 @@ def measure(tests, pairs):
     green, launch, incident = map(statistics.median, (ratios, launches, warm))
     print(f"\n{tests:,} tests; plain pytest takes {statistics.median(plain):.1f} s")
     print(f"  green run: {green:.2f}x (goal 1.05x); {pairs} pairs, {min(ratios):.2f}x to {max(ratios):.2f}x")
-    cpu = sorted(our_cpu / plain_cpu for (plain_cpu, _), (our_cpu, _) in shared)
-    print(f"  CPU time of all its processes: {statistics.median(cpu):.3f}x; {cpu[0]:.3f}x to {cpu[-1]:.3f}x")
-    each = statistics.median(plain_loop for (_, plain_loop), _ in shared) / tests * 1e6
-    added = (
-        statistics.median(our_loop - plain_loop for (_, plain_loop), (_, our_loop) in shared) / tests * 1e6
-    )
+    for name, part in (("all its processes", "whole"), ("all but the supervisor", "awaited")):
+        low, middle, high = sorted(getattr(one, part) / getattr(other, part) for other, one in shared)
+        print(f"  CPU time of {name}: {middle:.3f}x; {low:.3f}x to {high:.3f}x")
+    each = statistics.median(other.loop for other, _ in shared) / tests * 1e6
+    added = statistics.median(one.loop - other.loop for other, one in shared) / tests * 1e6
     print(f"  added to each test: {added:.0f} us, to pytest's own {each:.0f} us")
     print(f"  a cold launch, up to its first test: {launch:.2f} s")
     for name, seconds in (
