@@ -11,7 +11,7 @@ import sys
 import time
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -72,6 +72,17 @@ def read_bytecode_whole() -> None:
 
     quicker = {**vars(marshal), "load": lambda file: marshal.loads(file.read())}
     vars(rewrite)["marshal"] = types.SimpleNamespace(**quicker)
+
+
+def remember_paths(paths: Iterable[Path]) -> None:
+    """To say where a test is, pytest parses its file's absolute path anew, twice."""
+    from _pytest import nodes
+    from _pytest._code import code
+    from _pytest.pathlib import absolutepath
+
+    known = {str(path): absolutepath(path) for path in paths if path.is_absolute()}
+    for module in (code, nodes):
+        vars(module)["absolutepath"] = lambda path: known.get(os.fspath(path)) or absolutepath(path)
 
 
 def entry_point() -> Literal["command", "host"] | None:

@@ -3,6 +3,7 @@
 import pickle
 import time
 from collections.abc import Generator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
@@ -34,6 +35,7 @@ class Running:
         self.detail = "" if warden.restarts else warden.why_no_restart
         self.from_workers: dict[str, Any] = {}
         self.collection_ruin = ""
+        self._files: list[Path] = []
         self._rule_book = RuleBook(self._settings)
         self._probe = ContextProbe()
 
@@ -59,6 +61,8 @@ class Running:
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
         report = yield
+        if isinstance(collector, pytest.File):
+            self._files.append(collector.path)
         if not self._config.option.collectonly and not isinstance(collector, pytest.Class):
             self._probe_collection(
                 f"Importing {collector.nodeid}"
@@ -99,6 +103,7 @@ class Running:
         if (stop := self._warden.watch_machine()) and may_stop:
             halt_now(session, stop)
         self._warden.slot.stop |= stop is not None
+        internals.remember_paths(self._files)
         watcher = self._watch()
         if self._warden.succeeds or self._settings.repeat > 1:
             self._add_protocols(watcher).lost_because = lost_because
