@@ -12,7 +12,7 @@ import pytest
 from pytest_gpuflaky.plugin import internals
 from pytest_gpuflaky.plugin.packing import PackedWarning
 from pytest_gpuflaky.plugin.quarantining import NOTE
-from pytest_gpuflaky.plugin.selection import Pool, is_constant
+from pytest_gpuflaky.plugin.selection import Pool, is_constant, names_a_test
 from pytest_gpuflaky.records.model import Notice
 
 # Code in these could change a test, or keep something about all of them that a fixture needs.
@@ -74,7 +74,7 @@ def survey(
 
 def _obstacle(config: pytest.Config) -> str | None:
     """Why every process has to build all the tests before it runs one."""
-    if any("::" in argument for argument in config.args):
+    if names_a_test(config):
         return "an argument names a test"
     if any(getattr(config.option, name, False) for name in _OPTIONS_THAT_SEE_TESTS):
         return "--lf and --sw choose from them all"

@@ -54,10 +54,7 @@ class Deferral:
         for warning in self._deferrable.warnings:
             known[key := warning._replace(text="")] -= 1
             if known[key] < 0:
-                details = {"when": "collect", "nodeid": "", "location": None}
-                self._process.config.hook.pytest_warning_recorded.call_historic(
-                    kwargs={"warning_message": warning.restore(), **details}
-                )
+                warning.announce(self._process.config.hook, "collect", "")
 
     def item_at(self, position: int) -> pytest.Item:
         if position not in self._built:

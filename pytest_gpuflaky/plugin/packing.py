@@ -38,6 +38,11 @@ class PackedWarning(NamedTuple):
             kind = type(self.category, (Warning,), {"__module__": self.module})
         return warnings.WarningMessage(Warning.__new__(kind, self.text), kind, self.filename, self.line)
 
+    def announce(self, hook: Any, when: str, nodeid: str) -> None:
+        """Tell this process's plugins of it, as pytest told those of the process that met it."""
+        details = {"warning_message": self.restore(), "when": when, "nodeid": nodeid, "location": None}
+        hook.pytest_warning_recorded.call_historic(kwargs=details)
+
 
 class _Pickler(pickle.Pickler):
     """What tests and plugins attach to a report travels as text: unpickling a tensor would start CUDA."""

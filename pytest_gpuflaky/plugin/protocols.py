@@ -100,10 +100,7 @@ class Protocols:
             Counter(findings[0].shown if from_elsewhere else ()),
         )
         for warning in recorded:
-            arguments = {"when": "runtest", "nodeid": item.nodeid, "location": None}
-            item.ihook.pytest_warning_recorded.call_historic(
-                kwargs={"warning_message": warning.restore(), **arguments}
-            )
+            warning.announce(item.ihook, "runtest", item.nodeid)
 
     def _report_lost(self, item: LostItem) -> None:
         self._watcher.trial, self._warden.slot.phase = None, Phase.REPORTING

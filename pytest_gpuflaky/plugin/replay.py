@@ -66,8 +66,5 @@ def _replay(session: pytest.Session, journal: Path, size: int, log_failure: Call
                 (log_failure if report.failed else hook.pytest_runtest_logreport)(report=report)
             hook.pytest_runtest_logfinish(**test)
             for warning in recorded:
-                details = {"when": "runtest", "nodeid": test["nodeid"], "location": None}
-                hook.pytest_warning_recorded.call_historic(
-                    kwargs={"warning_message": warning.restore(), **details}
-                )
+                warning.announce(hook, "runtest", test["nodeid"])
     return count

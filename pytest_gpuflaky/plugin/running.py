@@ -119,9 +119,8 @@ class Running:
 
     def _watch(self) -> Watcher:
         watcher = Watcher(self._warden, self._rule_book, self._probe, self.recorder)
-        self._unplug(
-            "recorder"
-        )  # The watcher passes the reports on, which spares each test three hook calls.
+        # The watcher passes the reports on, which spares each test three hook calls.
+        self._unplug("recorder")
         self._plug(watcher, *[watcher.fixtures] * self._warden.restarts)
         return watcher
 

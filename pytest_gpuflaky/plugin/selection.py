@@ -147,6 +147,11 @@ def _family(nodeid: str) -> str:
     return f"{path}::{name.partition('[')[0]}"
 
 
+def names_a_test(config: pytest.Config) -> bool:
+    """pytest then builds that file's tests to find it, so none can be left out."""
+    return any("::" in argument for argument in config.args)
+
+
 def is_constant(value: object) -> bool:
     """Whether no test can change its digest in the ordinary course of things."""
     kind = type(value)

@@ -18,7 +18,7 @@ from pytest_gpuflaky.plugin.narrowing import Narrowing
 from pytest_gpuflaky.plugin.packing import PackedWarning, pack, unpack
 from pytest_gpuflaky.plugin.roster import Roster
 from pytest_gpuflaky.plugin.running import Running
-from pytest_gpuflaky.plugin.selection import Frozen, Match, Pool
+from pytest_gpuflaky.plugin.selection import Frozen, Match, Pool, names_a_test
 from pytest_gpuflaky.plugin.supervised import Supervised
 from pytest_gpuflaky.plugin.warden import halt_now
 from pytest_gpuflaky.plugin.warm import WarmStarts
@@ -101,8 +101,7 @@ class Succession:
             self._config.pluginmanager.register(self._deferral)
 
     def _needs_every_item(self) -> bool:
-        named = any("::" in argument for argument in self._config.args)
-        return named or bool(self._dependencies and self._dependencies.positions)
+        return names_a_test(self._config) or bool(self._dependencies and self._dependencies.positions)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> bool | None:
