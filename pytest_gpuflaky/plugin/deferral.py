@@ -11,6 +11,7 @@ from typing import Any
 import pytest
 
 from pytest_gpuflaky.plugin.deferrable import Deferrable, fingerprint
+from pytest_gpuflaky.plugin.ingredients import Ingredients
 from pytest_gpuflaky.plugin.packing import PackedWarning
 from pytest_gpuflaky.plugin.quarantining import Quarantining
 from pytest_gpuflaky.plugin.selection import Frozen, Pool, Unbuilt
@@ -24,6 +25,7 @@ class Deferral:
         self._process, self._quarantining, self._deferrable = process, quarantining, deferrable
         self.modules: dict[str, pytest.Module] = {}
         """By path, those whose tests were left out of the collection."""
+        self._ingredients: dict[str, Ingredients] = {}
         self._selection: Sequence[Frozen] = ()
         self._positions: dict[str, list[int]] = defaultdict(list)
         self._built: dict[int, pytest.Item] = {}
@@ -40,6 +42,7 @@ class Deferral:
         module.obj  # noqa: B018
         if not module.config.pluginmanager.is_registered(self):
             return module.collect()  # The import left a template, and this copy of it has another job.
+        self._ingredients[str(module.path)] = Ingredients(module)
         self.modules[str(module.path)], self._process.collects_partly = module, True
         return []
 
@@ -66,7 +69,8 @@ class Deferral:
         with contextlib.suppress(Exception, pytest.skip.Exception, pytest.fail.Exception), _quietly():
             items = list(_items_of(module))
             self._quarantining.hold(items)
-            if fingerprint(items, Pool()) == self._deferrable.fingerprints[path]:
+            alike = fingerprint(items, Pool()) == self._deferrable.fingerprints[path]
+            if alike and self._ingredients.pop(path).are_unchanged_for(items):
                 found = {item.nodeid: item for item in items}
         if not found:
             self._process.carry(deferrable=None, building=_CHANGED.format(module.nodeid))

@@ -20,6 +20,7 @@ import _pytest.config
 import pytest
 from _pytest import runner
 from _pytest.config import findpaths
+from _pytest.fixtures import getfixturemarker
 from _pytest.unittest import TestCaseFunction, UnitTestCase
 
 PYTEST_9 = pytest.version_tuple >= (9,)
@@ -112,10 +113,12 @@ def is_importable_plugin(plugin: object) -> bool:
     )
 
 
-def has_fixtures(plugin: object) -> bool:
-    from _pytest.fixtures import getfixturemarker
+def is_fixture(value: object) -> bool:
+    return getfixturemarker(value) is not None
 
-    return any(getfixturemarker(inspect.getattr_static(plugin, name, None)) for name in dir(plugin))
+
+def has_fixtures(plugin: object) -> bool:
+    return any(is_fixture(inspect.getattr_static(plugin, name, None)) for name in dir(plugin))
 
 
 def project_options(config: pytest.Config) -> dict[str, bool]:

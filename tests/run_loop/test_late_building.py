@@ -113,6 +113,52 @@ def test_a_failure_survives_what_an_earlier_test_does_to_its_file(suite, meddlin
     assert "because those of test_c.py came out differently when built late" in result.stdout
 
 
+LOOKALIKES = """
+import unittest
+def make(good): return lambda *_: good or pytest.fail("a real bug")
+def fixture(good): return pytest.fixture(name="it")(lambda: make(good)())
+def checker(good):
+    def test_it(*_): make(good)()
+    return test_it
+"""
+
+
+@pytest.mark.parametrize(
+    ("broken", "swap"),
+    [
+        ("test_it = checker(False)", "c.test_it = c.checker(True)"),
+        ("given = fixture(False)\ndef test_it(it): pass", "c.given = c.fixture(True)"),
+        ("setup_function = make(False)\ndef test_it(): pass", "c.setup_function = c.make(True)"),
+        (
+            "class Base: test_it = checker(False)\nclass TestOuter:\n    class TestIt(Base): pass",
+            "c.Base.test_it = c.checker(True)",
+        ),
+        (
+            "class It(unittest.TestCase):\n    setUpClass, test_it = classmethod(make(False)), checker(True)",
+            "c.It.setUpClass = classmethod(c.make(True))",
+        ),
+        (
+            "CASES = [[make(False), 1]]\n@pytest.mark.parametrize('op,n', CASES)\ndef test_it(op, n): op()",
+            "c.CASES[0][0] = c.make(True)",
+        ),
+    ],
+    ids=["function", "fixture", "setup", "inherited method", "setUpClass", "case"],
+)
+def test_a_failure_survives_a_lookalike_that_a_later_import_swaps_in(suite, broken, swap):
+    suite.write_tests(LOOKALIKES + broken, "test_c.py")
+    suite.write_tests(f"import test_c as c\n{swap}", "test_d.py")
+    result = suite.pytest("-v")
+    assert (result.status, result.counts["passed"]) == (1, 4), result
+    assert "because those of test_c.py came out differently when built late" in result.stdout
+
+
+def test_a_failure_survives_when_an_earlier_test_has_replaced_its_helper(suite):
+    spoiler = "def test_spoils(): __import__('test_c').helper = lambda: 0\ndef test_end(): pass"
+    suite.write_tests(FAULT + spoiler, "test_b.py")
+    suite.write_tests("def helper(): return 1\ndef test_spoilt(): assert helper()", "test_c.py")
+    assert suite.pytest().counts == {"passed": 6, "failed": 1}
+
+
 def test_a_failure_survives_when_an_earlier_test_has_spoilt_its_parameter(suite):
     suite.write("shared.py", "OPTIONS = {}")
     spoiler = "def test_spoils(): __import__('shared').OPTIONS['spoilt'] = 1\ndef test_end(): pass"
