@@ -1,6 +1,7 @@
 """Ask the CUDA driver whether this process's contexts still work, without starting it."""
 
 import sys
+from collections.abc import Callable
 from ctypes import CDLL, byref, c_int, c_uint, c_void_p, create_string_buffer
 from typing import NamedTuple
 
@@ -56,9 +57,10 @@ class ContextProbe:
         self._count_loads = load_counter()
         self._loads = 0
         self._contexts: _Contexts | None = None
+        self.check: Callable[[], Ruin | None] = self._check_if_loaded
 
-    def check(self) -> Ruin | None:
-        contexts = self._contexts or self._find_driver()
+    def _check_if_loaded(self) -> Ruin | None:
+        contexts = self._find_driver()
         return contexts.check() if contexts else None
 
     def cards_in_use(self) -> tuple[str, ...]:
@@ -75,6 +77,7 @@ class ContextProbe:
         cuda = loaded_cuda_driver()
         if cuda is not None and all(hasattr(cuda, name) for name in _REQUIRED):
             self._contexts = _Contexts(cuda)
+            self.check = self._contexts.check
         return self._contexts
 
 

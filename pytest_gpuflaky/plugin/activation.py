@@ -18,7 +18,7 @@ import pytest
 from pytest_gpuflaky.gpu.probe import driver_loaded
 from pytest_gpuflaky.gpu.ranks import current_rank
 from pytest_gpuflaky.options import OPTIONS
-from pytest_gpuflaky.plugin import internals
+from pytest_gpuflaky.plugin import internals, shortcuts
 from pytest_gpuflaky.plugin.worker import fetch_job
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.process import family, fork_safety, front
@@ -156,7 +156,7 @@ class Activation:
         from pytest_gpuflaky.plugin.warm import WarmStarts
 
         _import_the_rest()  # Before a template is left.
-        internals.read_bytecode_whole()
+        shortcuts.read_bytecode_whole()
         self._process = Supervised(self._config, job)
         self._warm = WarmStarts.install(self._process)
 

@@ -1,17 +1,16 @@
-"""Every private pytest API that this package uses."""
+"""Every private pytest API that this package depends on."""
 
 import atexit
 import contextlib
 import inspect
 import io
 import itertools
-import marshal
 import os
 import sys
 import time
 import traceback
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -65,25 +64,6 @@ def stop_rewriting_package(config: pytest.Config) -> None:
     """pytest would compile each of our modules anew wherever it cannot cache the result."""
     marked: set[str] = getattr(config.pluginmanager.rewrite_hook, "_must_rewrite", set())
     marked -= {name for name in marked if name.partition(".")[0] == "pytest_gpuflaky"}
-
-
-def read_bytecode_whole() -> None:
-    """Each process imports every test module, whose cached bytecode pytest reads a few bytes at a time."""
-    from _pytest.assertion import rewrite
-
-    quicker = {**vars(marshal), "load": lambda file: marshal.loads(file.read())}
-    vars(rewrite)["marshal"] = types.SimpleNamespace(**quicker)
-
-
-def remember_paths(paths: Iterable[Path]) -> None:
-    """To say where a test is, pytest parses its file's absolute path anew, twice."""
-    from _pytest import nodes
-    from _pytest._code import code
-    from _pytest.pathlib import absolutepath
-
-    known = {str(path): absolutepath(path) for path in paths if path.is_absolute()}
-    for module in (code, nodes):
-        vars(module)["absolutepath"] = lambda path: known.get(os.fspath(path)) or absolutepath(path)
 
 
 def entry_point() -> Literal["command", "host"] | None:

@@ -11,7 +11,7 @@ import pytest
 from pytest_gpuflaky.gpu.libraries import ASCEND, HIP, mapped
 from pytest_gpuflaky.gpu.probe import ContextProbe
 from pytest_gpuflaky.gpu.ranks import current_rank
-from pytest_gpuflaky.plugin import garbage, internals
+from pytest_gpuflaky.plugin import garbage, internals, shortcuts
 from pytest_gpuflaky.plugin.quarantining import Quarantining
 from pytest_gpuflaky.plugin.recorder import Recorder
 from pytest_gpuflaky.plugin.rules import RuleBook
@@ -103,7 +103,8 @@ class Running:
         if (stop := self._warden.watch_machine()) and may_stop:
             halt_now(session, stop)
         self._warden.slot.stop |= stop is not None
-        internals.remember_paths(self._files)
+        shortcuts.remember_paths(self._files)
+        shortcuts.measure_plain_text_by_length()
         watcher = self._watch()
         if self._warden.succeeds or self._settings.repeat > 1:
             self._add_protocols(watcher).lost_because = lost_because
