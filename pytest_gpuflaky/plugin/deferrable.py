@@ -5,6 +5,7 @@ import pickle
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pytest
@@ -99,13 +100,13 @@ def _fingerprint_files(session: pytest.Session, pool: Pool, unhealthy: Iterable[
         *(cache.get("cache/lastfailed", {}) if cache else ()),
     }
     refused = {item.path for item in pool.not_simply_among(session.items)}
-    sums: dict[Any, int] = defaultdict(int)
+    by_file: dict[Path, list[pytest.Item]] = defaultdict(list)
     for parent, items in by_parent.items():
         if parent and parent.nodeid.partition("::")[0] not in unusual and _is_inert(parent, items):
-            sums[parent.path] += fingerprint(items, pool)
+            by_file[parent.path] += items
         else:
             refused.update(item.path for item in items)
-    return {str(path): total for path, total in sums.items() if path not in refused}
+    return {str(path): fingerprint(items, pool) for path, items in by_file.items() if path not in refused}
 
 
 def _is_inert(parent: Any, items: Sequence[pytest.Item]) -> bool:
@@ -142,8 +143,8 @@ def _has_own_constructor(kind: Any) -> bool:
 
 
 def fingerprint(items: Iterable[Any], pool: Pool) -> int:
-    """What a later import or test could change. A sum, so that the order of the tests is no part of it."""
-    total, inherited = 0, {}
+    """Of one file's tests, in any order: what a later import or test could change."""
+    inherited, tests = {}, []
     for item in items:
         parent = item.parent
         if parent not in inherited:
@@ -151,14 +152,14 @@ def fingerprint(items: Iterable[Any], pool: Pool) -> int:
         traits = (
             item.nodeid,
             pool.parameters(item),
-            inherited[parent],
             item.own_markers and _marks(item.own_markers, pool),
             item.fixturenames and internals.fixture_definitions(item),
-            getattr(getattr(item.obj, "__code__", None), "co_firstlineno", 0),
             NOTE in item.stash and item.stash[NOTE],
         )
-        total += zlib.crc32(ascii(traits).encode())
-    return total
+        tests.append(ascii(traits))
+    parents = sorted((parent.nodeid, marks) for parent, marks in inherited.items())
+    # Not a sum of checksums, in which the same change to every test can cancel out.
+    return zlib.crc32("".join([ascii(parents), *sorted(tests)]).encode())
 
 
 def _marks(marks: Iterable[pytest.Mark], pool: Pool) -> list[tuple[str, ...]]:

@@ -68,8 +68,7 @@ class Pool:
                 known[id(item)], counts[nodeid] = (item, nodeid, occurrence), occurrence + 1
 
     def freeze(self, selected: Sequence[pytest.Item]) -> list[tuple[str, int, str, str]]:
-        """Plain tuples, which the supervisor can read without pytest."""
-        self.add(selected)
+        """Tests that were added, as plain tuples, which the supervisor can read without pytest."""
         return [(*self._items[id(item)][1:], self.parameters(item), str(item.path)) for item in selected]
 
     def not_simply_among(self, selected: Sequence[pytest.Item]) -> list[pytest.Item]:

@@ -152,6 +152,22 @@ def test_a_failure_survives_a_lookalike_that_a_later_import_swaps_in(suite, brok
     assert "because those of test_c.py came out differently when built late" in result.stdout
 
 
+def test_a_failure_survives_a_fixture_overridden_for_every_test_of_a_file_alike(suite):
+    """With ids that differ in a few bits, such a change cancels out in a sum of checksums."""
+    suite.write("strict.py", "import pytest\n@pytest.fixture\ndef it(): return False")
+    suite.write("lenient.py", "import pytest\n@pytest.fixture\ndef it(): return True")
+    meddler = "def test_meddles(pytestconfig): pytestconfig.pluginmanager.import_plugin('lenient')\n"
+    suite.write_tests(FAULT + meddler + "def test_end(): pass", "test_b.py")
+    suite.write_tests(
+        """
+        @pytest.mark.parametrize("case", [f"{number:03o}" for number in range(128)])
+        def test_case(it, case): assert it or case != "000"
+        """,
+        "test_c.py",
+    )
+    assert suite.pytest("-p", "strict").counts == {"passed": 133, "failed": 1}
+
+
 def test_a_failure_survives_when_an_earlier_test_has_replaced_its_helper(suite):
     spoiler = "def test_spoils(): __import__('test_c').helper = lambda: 0\ndef test_end(): pass"
     suite.write_tests(FAULT + spoiler, "test_b.py")
