@@ -18,10 +18,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from side_by_side import side_by_side
+
 from harness import Suite, build_simulated_driver
 
 FILES, INCIDENTS, ISOLATED_TESTS, SHARED_PAIRS = 40, 20, 3, 3
-PLUGIN = ("-p", "pytest_gpuflaky")
+PYTEST, PLUGIN = (sys.executable, "-m", "pytest", "-q"), ("-p", "pytest_gpuflaky")
 HEAD = """\
 import pytest
 import torch
@@ -112,7 +114,7 @@ class Bench:
         for path in self.suite.gpu_state.iterdir():
             path.unlink()
         began = time.monotonic()
-        command = [sys.executable, "-m", "pytest", "-q", *arguments]
+        command = [*PYTEST, *arguments]
         done = subprocess.run(
             command, cwd=self.suite.root, env=self.suite.environment(env), capture_output=True
         )
@@ -132,12 +134,22 @@ class Bench:
                 launches += [] if arguments else [noted[0] - began]
         return plain, ours, launches
 
+    def green_side_by_side(self, arguments, count):
+        """Ratios by the clock to plain pytest. With no arguments, they show the method's own error."""
+        for number in range(count):
+            order = -1 if number % 2 else 1
+            commands = [PYTEST, (*PYTEST, *arguments)][::order]
+            plain, other = side_by_side(commands, cwd=self.suite.root, env=self.suite.environment({}))[
+                ::order
+            ]
+            yield other / plain
+
     def green_on_one_core(self):
         """For plain pytest, then the plugin. Sharing a core, both meet the same noise."""
         core, runs = {max(os.sched_getaffinity(0))}, {}
         for name, arguments in (("plain", ()), ("ours", PLUGIN)):
             runs[name] = subprocess.Popen(
-                [sys.executable, "-m", "pytest", "-q", "-p", "loop_plugin", *arguments],
+                [*PYTEST, "-p", "loop_plugin", *arguments],
                 cwd=self.suite.root,
                 env=self.suite.environment({"LOOP_FILE": name}),
                 stdout=subprocess.DEVNULL,
@@ -188,6 +200,8 @@ def measure(tests, pairs):
         bench = Bench(Path(folder), tests)
         bench.run(*PLUGIN, "--collect-only")  # Fills the bytecode caches.
         plain, ours, launches = bench.green_pairs(pairs)
+        beside = list(bench.green_side_by_side(PLUGIN, pairs))
+        control = list(bench.green_side_by_side((), SHARED_PAIRS))
         shared = [list(bench.green_on_one_core()) for _ in range(SHARED_PAIRS)]
         warm = bench.incidents(*PLUGIN, "-x", faults=bench.faults)
         [hooked] = bench.incidents(*PLUGIN, "-x", "-p", "hook_plugin", faults=bench.faults[:1])
@@ -196,10 +210,15 @@ def measure(tests, pairs):
             "-p", "xdist", "-n1", "--maxfail=2", faults=bench.faults[:1], status=2, KILL_WORKER=1
         )
         isolated, megabytes = bench.isolated(), bench.memory()
-    ratios = [one / other for one, other in zip(ours, plain, strict=True)]
-    green, launch, incident = map(statistics.median, (ratios, launches, warm))
+    green, launch, incident = map(statistics.median, (beside, launches, warm))
     print(f"\n{tests:,} tests; plain pytest takes {statistics.median(plain):.1f} s")
-    print(f"  green run: {green:.2f}x (goal 1.05x); {pairs} pairs, {min(ratios):.2f}x to {max(ratios):.2f}x")
+    for name, ratios in (
+        ("green run, side by side (goal 1.05x)", beside),
+        ("plain pytest against itself, side by side", control),
+        ("green run, one after the other", [one / other for one, other in zip(ours, plain, strict=True)]),
+    ):
+        spread = f"{len(ratios)} pairs, {min(ratios):.3f}x to {max(ratios):.3f}x"
+        print(f"  {name}: {statistics.median(ratios):.3f}x; {spread}")
     for name, part in (("all its processes", "whole"), ("all but the supervisor", "awaited")):
         low, middle, high = sorted(getattr(one, part) / getattr(other, part) for other, one in shared)
         print(f"  CPU time of {name}: {middle:.3f}x; {low:.3f}x to {high:.3f}x")
