@@ -13,6 +13,8 @@ from pytest_gpuflaky.plugin import internals
 
 # pytest makes fixtures of these.
 _XUNIT_NAME = re.compile(r"(set_?up|tear_?down)_?(module|function|class|method)", re.IGNORECASE)
+# pytest 8.0 stores those fixtures on the module or class as it builds the tests.
+_PYTESTS_OWN = re.compile(r"_(Module|Class|UnitTestCase)__pytest_\w+")
 _ABSENT = object()
 
 
@@ -82,7 +84,7 @@ def _parts_of_marks(namespaces: list[tuple[object, dict[str, Any]]]) -> list[obj
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> Iterator[tuple[str, tuple[object, object]]]:
     for name in {*before, *now}:
         values = before.get(name, _ABSENT), now.get(name, _ABSENT)
-        if operator.is_not(*values):
+        if operator.is_not(*values) and not _PYTESTS_OWN.fullmatch(name):
             yield name, values
 
 
