@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
-from pytest_gpuflaky.gpu.probe import driver_loaded
+from pytest_gpuflaky.gpu.probe import driver_loaded, driver_started
 from pytest_gpuflaky.plugin import garbage, internals
 from pytest_gpuflaky.plugin.supervised import Supervised
 from pytest_gpuflaky.process import family, fork_safety
@@ -58,7 +58,8 @@ class WarmStarts:
                 del loader.exec_module
                 self._importing = True
                 try:
-                    with garbage.without_full_passes():
+                    # Once CUDA has started, garbage could hold GPU memory that the import needs.
+                    with contextlib.nullcontext() if driver_started() else garbage.without_full_passes():
                         loader.exec_module(module)
                 finally:
                     self._importing = False

@@ -113,6 +113,16 @@ def test_a_healthy_run_finds_the_garbage_collector_as_it_left_it(suite, heavy_im
 
 
 @pytest.mark.skipif(not gc.get_threshold()[2], reason="this Python's collector makes no full passes")
+@pytest.mark.parametrize(("start", "put_off"), [("pass", True), ("gpu.run()", False)])
+def test_full_passes_are_put_off_in_a_heavy_import_only_before_cuda_starts(suite, start, put_off):
+    suite.write("torch.py", "import gc\nthreshold = gc.get_threshold()")
+    suite.write_tests(
+        f"{start}\nimport gc, torch\ndef test_it(): print(torch.threshold != gc.get_threshold())"
+    )
+    assert str(put_off) in suite.pytest("-s").stdout
+
+
+@pytest.mark.skipif(not gc.get_threshold()[2], reason="this Python's collector makes no full passes")
 @pytest.mark.parametrize(("start", "put_off"), [("gpu.is_available()", True), ("gpu.run()", False)])
 def test_full_passes_are_put_off_in_collection_only_while_there_is_no_context(suite, start, put_off):
     suite.write(
