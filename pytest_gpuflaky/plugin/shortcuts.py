@@ -22,15 +22,26 @@ def read_bytecode_whole() -> None:
 
 
 def remember_paths(paths: Iterable[Path]) -> None:
-    """To say where a test is, pytest parses its file's absolute path anew, twice."""
-    absolute = [path for path in paths if path.is_absolute()]
+    """To say where a test is, pytest parses its file's path anew, twice, and looks for it on disk."""
+    known = {str(path): Path(os.path.abspath(path)) for path in paths if path.is_absolute()}
 
     def remembering(parse: Callable[[Any], Path]) -> Callable[[Any], Path]:
-        known = {str(path): parse(path) for path in absolute}
         return lambda path: known.get(os.fspath(path)) or parse(path)
+
+    def locating(search: Callable[[Any], object]) -> Callable[[Any], object]:
+        def locate(test: Any) -> object:
+            function = test.__func__ if type(test) is types.MethodType else test
+            # Any other attribute, such as `__wrapped__`, may send pytest to another place.
+            plain = type(function) is types.FunctionType and function.__dict__.keys() <= {"pytestmark"}
+            if plain and (path := known.get(function.__code__.co_filename)):
+                return path, function.__code__.co_firstlineno - 1
+            return search(test)
+
+        return locate
 
     for module in ("_pytest._code.code", "_pytest.nodes"):
         _replace(module, "absolutepath", remembering)
+    _replace("_pytest.python", "getfslineno", locating)
 
 
 def measure_plain_text_by_length() -> None:

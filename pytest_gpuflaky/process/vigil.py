@@ -15,7 +15,7 @@ from pytest_gpuflaky.process.messages import STACK_SIGNAL, Stop
 from pytest_gpuflaky.process.slot import Phase, Slot
 from pytest_gpuflaky.process.workspace import Workspace
 
-_TICK_SECONDS = 0.05
+_TICK_SECONDS = 0.1
 _HEALTH_SECONDS = 0.5
 # CI systems follow SIGTERM with SIGKILL after as little as ten seconds, and the summary must fit in those.
 _STOP_GRACE_SECONDS = 3.0
