@@ -199,9 +199,9 @@ def measure(tests, pairs):
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder), tests)
         bench.run(*PLUGIN, "--collect-only")  # Fills the bytecode caches.
-        plain, ours, launches = bench.green_pairs(pairs)
+        plain, ours, launches = bench.green_pairs(max(3, 30_000 // tests))
         beside = list(bench.green_side_by_side(PLUGIN, pairs))
-        control = list(bench.green_side_by_side((), SHARED_PAIRS))
+        control = list(bench.green_side_by_side((), max(1, pairs // 3)))
         shared = [list(bench.green_on_one_core()) for _ in range(SHARED_PAIRS)]
         warm = bench.incidents(*PLUGIN, "-x", faults=bench.faults)
         [hooked] = bench.incidents(*PLUGIN, "-x", "-p", "hook_plugin", faults=bench.faults[:1])
@@ -243,13 +243,13 @@ def measure(tests, pairs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tests", type=int, nargs="+", default=[2_000, 20_000])
-    parser.add_argument("--pairs", type=int, help="green runs of each kind; by default fewer for more tests")
+    parser.add_argument("--pairs", type=int, default=15, help="green runs beside plain pytest")
     options = parser.parse_args()
     if not all(map(importlib.util.find_spec, ("torch", "xdist", "pytest_isolated"))):
         sys.exit("This needs: pip install torch pytest-xdist pytest-isolated")
     off = milliseconds_when_off()
     print(f"installed but off: {off:.1f} ms (goal 10 ms)")
-    met = [measure(tests, options.pairs or max(3, 30_000 // tests)) for tests in options.tests]
+    met = [measure(tests, options.pairs) for tests in options.tests]
     sys.exit(0 if off < 10 and all(met) else 1)
 
 
