@@ -30,6 +30,13 @@ OPTIONS = (
     Option("max_retried", "N", "Stop retrying after this many tests; containment goes on. Default: 50"),
     Option("timeout", "SECONDS", "Deadline for any attempt, enforced from outside. Default: none"),
     Option("retry_timeout", "SECONDS", "Deadline for a retry. Default: 10 x the first attempt, at least 300"),
+    Option(
+        "replay",
+        "BUDGET",
+        "Time for running earlier tests again after a restart: auto, SECONDS, all, none. Default: auto",
+    ),
+    Option("wait", "SECONDS", "How long a new process waits for GPU memory that others hold. Default: 120"),
+    Option("logs", "LIST", "Patterns for the log files of the tests' servers and workers"),
     Option("mode", "MODE", "auto, restart, or observe (never replace the process). Default: auto"),
     Option("registry", "PATH", "The quarantine registry. Default: gpuflaky.toml in the rootdir"),
     Option(

@@ -1,6 +1,7 @@
 """Settings from flags, variables and the ini file, checked before anything runs."""
 
 import difflib
+import glob
 import math
 import os
 import re
@@ -10,10 +11,11 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from pytest_gpuflaky.options import OPTIONS, Option
 from pytest_gpuflaky.problems import InputError
-from pytest_gpuflaky.retry.attempt import Verdict
+from pytest_gpuflaky.records.model import Verdict
 
 Mode = Literal["auto", "restart", "observe"]
 QuarantinedMode = Literal["skip", "run", "only", "ignore"]
+ReplaySetting = Literal["auto", "all", "none"] | float
 StartMethod = Literal["auto", "cold", "spawn"]
 
 # Read by the commands, not by the plugin.
@@ -40,6 +42,10 @@ class Settings(NamedTuple):
     start: StartMethod = "auto"
     patterns: tuple[str, ...] = ()
     variables: tuple[str, ...] = ()
+    replay: ReplaySetting = "auto"
+    wait: float = 120.0
+    logs: tuple[str, ...] = ()
+    """Absolute patterns."""
 
 
 def resolve_settings(
@@ -84,6 +90,11 @@ def _parse(option: Option, text: str, folder: Path) -> object:
         return None
     if option.metavar == "PATH":
         return Path(os.path.abspath(folder / os.path.expanduser(os.path.expandvars(text))))
+    if option.name == "logs":
+        patterns = () if text.lower() == "none" else re.findall(r"[^,\s][^,\n]*", text)
+        # A list may be typed with spaces, and a name may hold one. An idle pattern does no harm.
+        words = dict.fromkeys(word for each in patterns for word in (each.strip(), *each.split()))
+        return tuple(os.path.join(glob.escape(str(folder)), os.path.expanduser(word)) for word in words)
     return _PARSERS[option.name](text)
 
 
@@ -106,6 +117,17 @@ def _seconds(text: str) -> float | None:
     if not 0 < seconds < math.inf:
         raise ValueError(f"expected a number of seconds above 0, or none, not {text!r}")
     return seconds
+
+
+def _duration(*words: str) -> Callable[[str], str | float]:
+    def parse(text: str) -> str | float:
+        if text.lower() in words:
+            return text.lower()
+        if not re.fullmatch(r"\+?[0-9]{1,9}(\.[0-9]+)?", text):
+            raise ValueError(f"expected {', '.join(('a number of seconds', *words))}, not {text!r}")
+        return float(text)
+
+    return parse
 
 
 def _word(choices: tuple[str, ...]) -> Callable[[str], str]:
@@ -166,6 +188,8 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "max_retried": _count(0),
     "timeout": _seconds,
     "retry_timeout": _seconds,
+    "replay": _duration("auto", "all", "none"),
+    "wait": _duration(),
     "mode": _word(get_args(Mode)),
     "quarantined": _word(get_args(QuarantinedMode)),
     "repeat": _count(1),

@@ -12,8 +12,8 @@ from pytest_gpuflaky.quarantine import checks
 from pytest_gpuflaky.quarantine.registry import load_registry
 from pytest_gpuflaky.quarantine.survey import Listing, Survey, list_quarantine, survey_tests
 from pytest_gpuflaky.quarantine.values import read_budget, utc_today
-from pytest_gpuflaky.report.escaping import json_text
 from pytest_gpuflaky.report.findings import counted
+from pytest_gpuflaky.text import json_text
 
 
 @click.command()

@@ -11,9 +11,9 @@ import click
 from pytest_gpuflaky.cli.output import format_option
 from pytest_gpuflaky.cli.project import history_option, project_settings
 from pytest_gpuflaky.diagnose.statistics import DEFAULT_RUNS, MIN_RUNS
+from pytest_gpuflaky.ipc import process_tree
 from pytest_gpuflaky.problems import InputError
-from pytest_gpuflaky.process import family
-from pytest_gpuflaky.report.escaping import json_text, plain_line
+from pytest_gpuflaky.text import json_text, plain_line
 
 UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 LOG_INTERVAL_SECONDS = 30
@@ -80,7 +80,7 @@ def diagnose_command(
     and under compute-sanitizer, until the evidence is clear. Ctrl-C gives the result so far. Exits 0 only if
     the failure could not be reproduced and nothing was found.
     """
-    if not family.AVAILABLE:
+    if not process_tree.AVAILABLE:
         raise InputError("gpuflaky diagnose runs only on Linux.")
     from pytest_gpuflaky.diagnose.commands import Commands, parse_launcher
     from pytest_gpuflaky.diagnose.inquiry import Request, diagnose

@@ -21,7 +21,7 @@ def diff_command(good: Path, bad: Path, output_format: str) -> None:
     from pytest_gpuflaky.diagnose.rendering import change_blocks
     from pytest_gpuflaky.records.history import read_record
     from pytest_gpuflaky.report.document import as_markdown, as_text
-    from pytest_gpuflaky.report.escaping import json_text
+    from pytest_gpuflaky.text import json_text
 
     before, after = read_record(good), read_record(bad)
     changes = compare(before.environment, after.environment)

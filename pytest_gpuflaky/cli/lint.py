@@ -6,8 +6,8 @@ from pytest_gpuflaky.cli.output import format_option
 from pytest_gpuflaky.lint.checking import check_files, plan
 from pytest_gpuflaky.lint.configuration import Flags
 from pytest_gpuflaky.lint.rules import Finding, Rule, rules_named
-from pytest_gpuflaky.report.escaping import annotation, json_text, plain_line
 from pytest_gpuflaky.report.findings import counted
+from pytest_gpuflaky.text import annotation, json_text, plain_line
 
 
 def _rules(context: click.Context, parameter: click.Parameter, words: tuple[str, ...]) -> frozenset[Rule]:

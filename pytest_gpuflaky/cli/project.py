@@ -8,8 +8,8 @@ import click
 import pytest
 
 from pytest_gpuflaky.cli.output import warn
+from pytest_gpuflaky.compat.pytest_private import find_configuration
 from pytest_gpuflaky.options import OPTIONS
-from pytest_gpuflaky.plugin.internals import find_configuration
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.settings import Settings, misspelt_variables, resolve_settings
 

@@ -22,8 +22,8 @@ from pytest_gpuflaky.quarantine.registry import load_registry
 from pytest_gpuflaky.quarantine.survey import Listing, list_quarantine
 from pytest_gpuflaky.quarantine.values import is_placeholder, read_text, utc_today
 from pytest_gpuflaky.records.history import find_records, read_records
-from pytest_gpuflaky.report.escaping import json_text
 from pytest_gpuflaky.report.findings import counted
+from pytest_gpuflaky.text import json_text
 
 _RECENT_RUNS = 10
 _when_option = click.option(

@@ -16,8 +16,8 @@ from pytest_gpuflaky.quarantine.registry import load_registry
 from pytest_gpuflaky.quarantine.status import Ledger, Standing, Threshold
 from pytest_gpuflaky.quarantine.survey import Listing, list_quarantine
 from pytest_gpuflaky.records.history import load_records
-from pytest_gpuflaky.report.escaping import json_text
 from pytest_gpuflaky.report.findings import counted
+from pytest_gpuflaky.text import json_text
 
 _DEFAULT = Threshold()
 _HEADINGS = {

@@ -12,8 +12,8 @@ import click
 from pytest_gpuflaky.cli.project import history_option, registry_option, settings_for_reading
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.records.history import find_records, read_records
-from pytest_gpuflaky.report.escaping import json_text, plain_line
 from pytest_gpuflaky.settings import Settings
+from pytest_gpuflaky.text import json_text, plain_line
 
 if TYPE_CHECKING:
     from pytest_gpuflaky.report.model import Report

@@ -27,9 +27,9 @@ from pytest_gpuflaky.quarantine.trackers.syncing import (
 )
 from pytest_gpuflaky.quarantine.trackers.tracker import Tracker
 from pytest_gpuflaky.records.history import load_records
-from pytest_gpuflaky.report.escaping import json_text, plain_line
 from pytest_gpuflaky.report.issue import draft_issue
 from pytest_gpuflaky.settings import Settings
+from pytest_gpuflaky.text import json_text, plain_line
 
 
 @click.command("sync")

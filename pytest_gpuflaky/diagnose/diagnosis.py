@@ -11,8 +11,8 @@ from pytest_gpuflaky.diagnose.past import Drift
 from pytest_gpuflaky.diagnose.sanitizer import Check
 from pytest_gpuflaky.diagnose.verdicts import Verdict
 from pytest_gpuflaky.errors.model import GpuError
-from pytest_gpuflaky.records.rates import wilson_interval
 from pytest_gpuflaky.records.redaction import Redactor
+from pytest_gpuflaky.stats import wilson_interval
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ from pytest_gpuflaky.diagnose.model import Experiment, Observation, Stopped, Var
 from pytest_gpuflaky.diagnose.past import Past
 from pytest_gpuflaky.diagnose.runner import Runner
 from pytest_gpuflaky.diagnose.sanitizer import MISSING, Check, find_sanitizer, sanitize
-from pytest_gpuflaky.diagnose.shrinking import Tests
 from pytest_gpuflaky.diagnose.verdicts import Conclusion, conclude
 from pytest_gpuflaky.diagnose.workspace import Workspace
 from pytest_gpuflaky.records.history import load_records
 from pytest_gpuflaky.records.redaction import Redactor
 from pytest_gpuflaky.settings import Settings
+from pytest_gpuflaky.shrinking import Tests
 
 SANITIZER_SHARE = 0.3
 STEADY_VERDICTS = ("broken", "polluter")

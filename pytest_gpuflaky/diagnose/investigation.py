@@ -7,8 +7,8 @@ from dataclasses import replace
 from pytest_gpuflaky.diagnose.model import Experiment, Run, Series, Stopped, Variables, describe_mode
 from pytest_gpuflaky.diagnose.modes import contrast, in_force
 from pytest_gpuflaky.diagnose.order import OrderSearch
-from pytest_gpuflaky.diagnose.shrinking import Tests
 from pytest_gpuflaky.diagnose.statistics import DEFAULT_RUNS, MIN_RUNS, alike, blocking_harms, fails_more
+from pytest_gpuflaky.shrinking import Tests
 
 
 class Investigation:

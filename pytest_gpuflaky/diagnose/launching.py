@@ -12,8 +12,8 @@ from types import FrameType
 from typing import Literal
 
 from pytest_gpuflaky.diagnose.model import Stopped
+from pytest_gpuflaky.ipc import process_tree
 from pytest_gpuflaky.problems import InputError
-from pytest_gpuflaky.process import family
 
 POLL_SECONDS = 0.05
 # Once a rank has failed, its peers may wait for it for ever. They get this long, or as long again as it took.
@@ -84,8 +84,8 @@ class Launch:
 
     def run(self, budget: Budget, tick: Callable[[], None]) -> Ending:
         budget.check()
-        family.adopt_orphans()
-        spared = family.descendants(os.getpid())  # Such as a shell's `>(tee log)`.
+        process_tree.adopt_orphans()
+        spared = process_tree.descendants(os.getpid())  # Such as a shell's `>(tee log)`.
         started = time.monotonic()
         process = self._start()
         try:
@@ -108,7 +108,7 @@ class Launch:
                     stdout=output,
                     stderr=subprocess.STDOUT,
                     start_new_session=True,
-                    preexec_fn=family.die_with_parent,
+                    preexec_fn=process_tree.die_with_parent,
                 )
             except OSError as error:
                 raise InputError(f"{self.command[0]} cannot be run: {error.strerror}.") from None
@@ -140,7 +140,7 @@ def _end_descendants(spared: list[int]) -> None:
     """A process group would miss some: mpirun gives each rank a group of its own, and torchrun a session."""
 
     def living() -> set[int]:
-        return set(family.descendants(os.getpid())).difference(spared)
+        return set(process_tree.descendants(os.getpid())).difference(spared)
 
     told = living()
     if not told:
@@ -151,7 +151,7 @@ def _end_descendants(spared: list[int]) -> None:
     deadline = time.monotonic() + TERMINATE_SECONDS
     while living() and time.monotonic() < deadline:
         time.sleep(POLL_SECONDS)
-    family.end_descendants(spared)
+    process_tree.end_descendants(spared)
 
 
 def _reap_orphans() -> None:

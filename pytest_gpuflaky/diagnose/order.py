@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from pytest_gpuflaky.diagnose.model import Run, Series
-from pytest_gpuflaky.diagnose.shrinking import Shrinker, Tests
 from pytest_gpuflaky.diagnose.statistics import ORDER_SIGNIFICANCE, alike, fails_more
+from pytest_gpuflaky.shrinking import Shrinker, Tests
 
 MAX_REPLAYS = 12
 MAX_REPLAYS_BESIDE_A_RUINER = 4

@@ -13,7 +13,7 @@ from pytest_gpuflaky.diagnose.model import Experiment, Observation, Variables
 from pytest_gpuflaky.diagnose.observing import Observer
 from pytest_gpuflaky.diagnose.workspace import Workspace, short_path
 from pytest_gpuflaky.problems import InputError
-from pytest_gpuflaky.report.escaping import plain_block
+from pytest_gpuflaky.text import plain_block
 
 MIN_TIMEOUT_SECONDS = 30.0
 TIMEOUT_FACTOR = 10

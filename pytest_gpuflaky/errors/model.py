@@ -22,6 +22,8 @@ class GpuError:
     """Equal for errors with one cause, whatever their addresses, pids, ranks and paths."""
     permanent: bool = False
     """Whether a new process would meet it again for certain, as with "no kernel image"."""
+    kernel: str | None = None
+    """The faulting kernel, where the driver named it."""
 
     @property
     def label(self) -> str:

@@ -30,3 +30,8 @@ class Environment:
     """Installed versions by normalised distribution name."""
     variables: dict[str, str] = field(default_factory=dict)
     """GPU-related variables as the tests saw them. Never secrets."""
+    facts: dict[str, str] = field(default_factory=dict)
+    """What `pytest_gpuflaky_environment` hooks returned."""
+    edited: bool | None = None
+    """Whether the checkout differed from `commit`. None where that is not known."""
+    default_branch: str | None = None

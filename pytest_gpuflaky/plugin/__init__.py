@@ -15,7 +15,7 @@ import pytest
 from pytest_gpuflaky.options import OPTIONS
 
 if TYPE_CHECKING:
-    from pytest_gpuflaky.plugin.activation import Activation
+    from pytest_gpuflaky.startup.activation import Activation
 
 MARKERS = (
     "gpu_quarantine(issue, reason='', error=None, expires=None, when=None): skip, linking the issue",
@@ -83,10 +83,10 @@ def _activation(config: pytest.Config, options: object) -> Activation | None:
         asked = getattr(options, "gpuflaky", False) or config.pluginmanager.has_plugin("pytest_gpuflaky")
         if not asked or getattr(options, "no_gpuflaky", False):
             return None
-        from pytest_gpuflaky.plugin.internals import stop_rewriting_package
+        from pytest_gpuflaky.compat.pytest_private import stop_rewriting_package
 
         stop_rewriting_package(config)
-        from pytest_gpuflaky.plugin.activation import Activation
+        from pytest_gpuflaky.startup.activation import Activation
 
         environ = config.stash[_ENVIRON] if _ENVIRON in config.stash else _first_environ()
         config.stash[_ACTIVATION] = Activation(config, environ)
@@ -95,7 +95,7 @@ def _activation(config: pytest.Config, options: object) -> Activation | None:
 
 def _first_environ() -> dict[str, str]:
     """For a plugin that a conftest loaded, and so too late to see what that conftest changed."""
-    from pytest_gpuflaky.plugin.internals import entry_point
+    from pytest_gpuflaky.compat.pytest_private import entry_point
 
     if sys.platform != "linux" or entry_point() != "command":
         return dict(os.environ)

@@ -8,17 +8,15 @@ from typing import Any, Literal
 
 import pytest
 
+from pytest_gpuflaky.compat import pytest_private
 from pytest_gpuflaky.errors.model import GpuError
-from pytest_gpuflaky.plugin import internals
+from pytest_gpuflaky.ipc.messages import AttemptResult
+from pytest_gpuflaky.ladder import Experience, Judgement, judge, refusal
+from pytest_gpuflaky.plugin.evidence import excuse, is_subtest
+from pytest_gpuflaky.plugin.markers import Rules
 from pytest_gpuflaky.plugin.packing import PackedWarning, unpack
 from pytest_gpuflaky.plugin.quarantining import NOTE
-from pytest_gpuflaky.plugin.rules import Rules
-from pytest_gpuflaky.plugin.trial import excuse, is_subtest
-from pytest_gpuflaky.process.messages import Finding
-from pytest_gpuflaky.records.model import QuarantineNote, TestRecord
-from pytest_gpuflaky.retry.attempt import Attempt, SourceLine
-from pytest_gpuflaky.retry.ladder import Judgement, judge
-from pytest_gpuflaky.retry.policy import Experience, refusal
+from pytest_gpuflaky.records.model import Attempt, QuarantineNote, SourceLine, TestRecord
 
 Phase = Literal["setup", "call", "teardown"]
 # pytest's flags that decide how a test is found and imported, and whether each takes a value.
@@ -36,10 +34,12 @@ def make_report(
     )
 
 
-def reports_of(item: pytest.Item, finding: Finding, rules: Rules) -> tuple[list[Any], list[PackedWarning]]:
+def reports_of(
+    item: pytest.Item, result: AttemptResult, rules: Rules
+) -> tuple[list[Any], list[PackedWarning]]:
     """A whole set of reports, also where the process did not live to make one."""
-    reports, recorded = unpack(finding.reports)
-    attempt = finding.attempt
+    reports, recorded = unpack(result.reports)
+    attempt = result.attempt
     if attempt.ending != "finished":
         failure = next((report for report in reports if report.failed and not is_subtest(report)), None)
         if failure is None:
@@ -58,12 +58,12 @@ def reports_of(item: pytest.Item, finding: Finding, rules: Rules) -> tuple[list[
     return reports, recorded
 
 
-def judge_quarantined(item: pytest.Item, findings: Sequence[Finding], rules: Rules) -> Judgement:
+def judge_quarantined(item: pytest.Item, results: Sequence[AttemptResult], rules: Rules) -> Judgement:
     """Of its repeats, the worst stands for a quarantined test."""
-    failures = [position for position, finding in enumerate(findings) if finding.attempt.outcome == "failed"]
+    failures = [position for position, result in enumerate(results) if result.attempt.outcome == "failed"]
     for position in failures:
-        if any(report.failed for report in reports_of(item, findings[position], rules)[0]):
-            attempt = findings[position].attempt
+        if any(report.failed for report in reports_of(item, results[position], rules)[0]):
+            attempt = results[position].attempt
             verdict = judge([attempt], rules.policy, refusal(attempt, rules.policy, Experience()))
             return verdict._replace(shown=position)
     return Judgement(None, shown=failures[0] if failures else 0)
@@ -135,7 +135,7 @@ def _project_arguments(config: pytest.Config) -> list[str]:
     """The run's arguments that a test may need, such as a conftest's `--runslow`."""
     from pytest_gpuflaky.gpu.environment import looks_secret
 
-    takes_value = _COLLECTION_FLAGS | internals.project_options(config)
+    takes_value = _COLLECTION_FLAGS | pytest_private.project_options(config)
     kept, arguments = [], iter(map(str, config.invocation_params.args))
     for argument in arguments:
         flag, equals, _ = argument.partition("=")

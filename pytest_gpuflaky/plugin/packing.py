@@ -1,7 +1,6 @@
 """Reports and warnings as bytes, for another process of the run."""
 
 import io
-import marshal
 import pickle
 import sys
 import warnings
@@ -12,12 +11,6 @@ import pytest
 _PLAIN_MODULES = frozenset(
     ("_pytest.nodeid", "_pytest.subtests", "pytest_subtests.plugin", "builtins", "copyreg")
 )
-
-_PLAIN = b"M"
-_PHASES: tuple[Any, ...] = ("setup", "call", "teardown")
-# Later versions look every object up so as to store it once, which pays only for captured output.
-_QUICKEST_MARSHAL = 2
-_FIELDS_OF_A_PLAIN_REPORT = len(vars(pytest.TestReport("", ("", 0, ""), {}, "passed", None, "call")))
 
 
 class PackedWarning(NamedTuple):
@@ -74,39 +67,6 @@ def _is_report_part(value: object) -> bool:
     return is_traceback or isinstance(value, pytest.TestReport | pytest.CollectReport | PackedWarning)
 
 
-def pack_passed(reports: list[pytest.TestReport]) -> bytes | None:
-    """Several times quicker than `pack`. None unless all passed, and no test or plugin added to them."""
-    if len(reports) != len(_PHASES):
-        return None
-    for each in reports:
-        if (
-            type(each) is not pytest.TestReport
-            or each.outcome != "passed"
-            or each.longrepr
-            or each.user_properties
-            or len(each.__dict__) != _FIELDS_OF_A_PLAIN_REPORT
-        ):
-            return None
-    setup, call, last = reports
-    alike = (
-        setup.location == call.location == last.location and setup.keywords == call.keywords == last.keywords
-    )
-    nodeid = last.nodeid
-    keywords: Any = last.keywords
-    if not alike or (setup.when, call.when, last.when) != _PHASES or call.nodeid != nodeid:
-        return None
-    phases: Any = (
-        (setup.sections, setup.duration, setup.start, setup.stop),
-        (call.sections, call.duration, call.start, call.stop),
-        (last.sections, last.duration, last.start, last.stop),
-    )
-    try:
-        version = marshal.version if last.sections else _QUICKEST_MARSHAL
-        return _PLAIN + marshal.dumps((nodeid, last.location, keywords, phases), version)
-    except ValueError:
-        return None
-
-
 def pack(reports: list[Any], recorded: list[PackedWarning]) -> bytes:
     buffer = io.BytesIO()
     try:
@@ -117,12 +77,6 @@ def pack(reports: list[Any], recorded: list[PackedWarning]) -> bytes:
 
 
 def unpack(data: bytes) -> tuple[list[Any], list[PackedWarning]]:
-    if data.startswith(_PLAIN):
-        nodeid, location, keywords, phases = marshal.loads(data[1:])
-        return [
-            pytest.TestReport(nodeid, location, dict(keywords), "passed", None, when, *phase)
-            for when, phase in zip(_PHASES, phases, strict=True)
-        ], []
     return pickle.loads(data) if data else ([], [])
 
 

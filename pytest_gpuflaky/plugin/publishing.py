@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from pytest_gpuflaky.plugin import internals
+from pytest_gpuflaky.compat import pytest_private
 from pytest_gpuflaky.records.model import Notice, RunRecord
 from pytest_gpuflaky.records.redaction import Redactor
 from pytest_gpuflaky.records.retention import mentions_quarantine, prune
@@ -91,13 +91,15 @@ class Publishing:
                 write_record(record, path.with_name(f"{path.stem}.rank{record.rank}{path.suffix}"))
 
     def _amend_junit(self, record: RunRecord) -> None:
-        path = internals.junit_path(self._config)
+        path = pytest_private.junit_path(self._config)
         if path is None or not record.tests or not path.is_file():
             return
         from pytest_gpuflaky.report.junit import amend_junit
 
         with self._trying(f"add the GPU verdicts to {path}"):
-            amend_junit(path, record.tests, lambda nodeid: internals.junit_identity(self._config, nodeid))
+            amend_junit(
+                path, record.tests, lambda nodeid: pytest_private.junit_identity(self._config, nodeid)
+            )
 
     def _write_job_summary(self, record: RunRecord) -> None:
         path = self._environ.get("GITHUB_STEP_SUMMARY")

@@ -7,8 +7,8 @@ from typing import Any
 
 import pytest
 
+from pytest_gpuflaky.plugin.evidence import is_subtest
 from pytest_gpuflaky.plugin.outcomes import attached_record
-from pytest_gpuflaky.plugin.trial import is_subtest
 from pytest_gpuflaky.records.model import (
     FORMAT_VERSION,
     OUTCOME_LETTERS,
@@ -20,6 +20,10 @@ from pytest_gpuflaky.records.model import (
 
 NEW_PROCESS = "gpuflaky_new_process"
 """Set on a report of the first test that a successor runs itself."""
+
+
+def note_failure(report: pytest.TestReport, exception: BaseException | None) -> None:
+    """Called where a test failed, while its frames and its variables are as they were."""
 
 
 class Recorder:

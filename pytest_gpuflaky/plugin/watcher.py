@@ -8,20 +8,20 @@ from typing import NoReturn
 
 import pytest
 
+from pytest_gpuflaky.compat import pytest_private
 from pytest_gpuflaky.gpu.probe import ContextProbe, Ruin
-from pytest_gpuflaky.plugin import internals, outcomes
+from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest, Stop
+from pytest_gpuflaky.ipc.status import Phase
+from pytest_gpuflaky.ladder import Judgement, judge, refusal
+from pytest_gpuflaky.plugin import outcomes
+from pytest_gpuflaky.plugin.evidence import AttemptEvidence, is_subtest
+from pytest_gpuflaky.plugin.markers import RuleBook
+from pytest_gpuflaky.plugin.observing import ObservingProcess, halt
 from pytest_gpuflaky.plugin.packing import PackedWarning, pack
 from pytest_gpuflaky.plugin.quarantining import HOLD
-from pytest_gpuflaky.plugin.recorder import Recorder
-from pytest_gpuflaky.plugin.rules import RuleBook
-from pytest_gpuflaky.plugin.trial import Trial, is_subtest
-from pytest_gpuflaky.plugin.warden import Warden, halt
+from pytest_gpuflaky.plugin.recorder import Recorder, note_failure
 from pytest_gpuflaky.plugin.wide_fixtures import WideFixtures
-from pytest_gpuflaky.process.messages import Case, Finding, Stop
-from pytest_gpuflaky.process.slot import Phase
 from pytest_gpuflaky.records.model import Notice
-from pytest_gpuflaky.retry.ladder import Judgement, judge
-from pytest_gpuflaky.retry.policy import refusal
 
 _NEXT_PHASE = {"setup": int(Phase.CALL), "call": int(Phase.TEARDOWN), "teardown": int(Phase.TEARDOWN)}
 _AFTER_RUIN = "gpuflaky-after-ruin"
@@ -30,12 +30,14 @@ _AFTER_RUIN = "gpuflaky-after-ruin"
 class Watcher:
     """Register it after every conftest, so that its wrappers are outermost and see the final reports."""
 
-    def __init__(self, warden: Warden, rule_book: RuleBook, probe: ContextProbe, recorder: Recorder) -> None:
-        self._warden, self._rule_book, self._probe, self._recorder = warden, rule_book, probe, recorder
-        self.fixtures = WideFixtures(warden)
-        self.trial: Trial | None = None
+    def __init__(
+        self, process: ObservingProcess, rule_book: RuleBook, probe: ContextProbe, recorder: Recorder
+    ) -> None:
+        self._process, self._rule_book, self._probe, self._recorder = process, rule_book, probe, recorder
+        self.fixtures = WideFixtures(process)
+        self.evidence: AttemptEvidence | None = None
         self.rules = self._usual = rule_book.usual
-        self.case: Case | None = None
+        self.pending: PendingTest | None = None
         self.withholding = False
         """Whether the current run's reports go unlogged, so that there is nothing to hand over early."""
         self.recorded: list[PackedWarning] = []
@@ -48,24 +50,24 @@ class Watcher:
     def pytest_runtest_protocol(
         self, item: pytest.Item, nextitem: pytest.Item | None
     ) -> Generator[None, object, object]:
-        warden = self._warden
+        process = self._process
         self.rules = self._rule_book.rules_for(item)
-        self.case = warden.begin(item, self.rules)
+        self.pending = process.begin(item, self.rules)
         self._logged, self.recorded, self._nextitem = [], [], nextitem
-        if self.case is None:
+        if self.pending is None:
             self.begin_run(item)
         result = yield
-        self.trial = None
-        if not warden.retrying:
-            warden.commit(self._logged, self.recorded, item.session.testsfailed)
-            if warden.slot.stop and (stop := warden.stop()):
+        self.evidence = None
+        if not process.retrying:
+            process.commit(self._logged, self.recorded, item.session.testsfailed)
+            if process.status.stop and (stop := process.stop()):
                 halt(item.session, stop)
         return result
 
-    def begin_run(self, item: pytest.Item) -> Trial:
-        self.trial, self.fixtures.failed = Trial(item, self.rules), None
-        self._warden.begin_run()
-        return self.trial
+    def begin_run(self, item: pytest.Item) -> AttemptEvidence:
+        self.evidence, self.fixtures.failed = AttemptEvidence(item, self.rules), None
+        self._process.begin_run()
+        return self.evidence
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_call(self) -> Generator[None, object, object]:
@@ -81,166 +83,179 @@ class Watcher:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        trial, when = self.trial, call.when
-        if trial is None or trial.item is not item:
+        evidence, when = self.evidence, call.when
+        if evidence is None or evidence.item is not item:
             return report
         if when == "setup":
-            if trial.reports:  # Another plugin is running it again.
-                trial = self.begin_run(item)
-            self._warden.set_up(report)
+            if evidence.reports:  # Another plugin is running it again.
+                evidence = self.begin_run(item)
+            self._process.set_up(report)
         if not self._in_call:
-            trial.reports.append(report)
+            evidence.reports.append(report)
         if unhealthy := report.outcome != "passed":
-            self._take_outcome(trial, report, call)
+            self._take_outcome(evidence, report, call)
         if (
             (when != "setup" or unhealthy)
-            and not (self._in_call or trial.ruin or (trial.error and trial.lost_its_context))
+            and not (self._in_call or evidence.ruin or (evidence.error and evidence.lost_its_context))
             and (ruin := self._probe.check())
         ):
-            self._take_ruin(trial, report, ruin)
-        if trial.error or trial.matches_raises or trial.rules is not self._usual:
-            self._react(trial, report)
-        if not (self._in_call or trial.leaving):
-            self._warden.slot.phase = _NEXT_PHASE[when]
+            self._take_ruin(evidence, report, ruin)
+        if evidence.error or evidence.matches_raises or evidence.rules is not self._usual:
+            self._react(evidence, report)
+        if not (self._in_call or evidence.leaving):
+            self._process.status.phase = _NEXT_PHASE[when]
         return report
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logstart(self) -> None:
-        self._warden.slot.column = self._warden.console.column
+        self._process.status.column = self._process.console.column
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._logged.append(report)
         self._recorder.pytest_runtest_logreport(report)
-        if self._in_call and self.trial is not None:
-            self.trial.reports.append(report)
-        if (report.when == "call" or report.outcome != "passed") and not self._warden.retrying:
-            self._warden.slot.column = self._warden.console.column
+        if self._in_call and self.evidence is not None:
+            self.evidence.reports.append(report)
+        if (report.when == "call" or report.outcome != "passed") and not self._process.retrying:
+            self._process.status.column = self._process.console.column
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":
             self.recorded.append(PackedWarning.of(warning_message))
 
-    def _take_outcome(self, trial: Trial, report: pytest.TestReport, call: pytest.CallInfo[None]) -> None:
-        warden = self._warden
+    def _take_outcome(
+        self, evidence: AttemptEvidence, report: pytest.TestReport, call: pytest.CallInfo[None]
+    ) -> None:
+        process = self._process
         exception = call.excinfo.value if call.excinfo else None
         if report.outcome == "failed":
-            trial.take_failure(report, exception, warden.settings.patterns)
-            trial.fixture = trial.fixture or self.fixtures.failed
+            note_failure(report, exception)
+            evidence.take_failure(report, exception, process.settings.patterns)
+            evidence.fixture = evidence.fixture or self.fixtures.failed
             # Now, since the probe or the teardown may not return.
-            self._note_so_far(trial)
+            self._note_so_far(evidence)
         else:
-            trial.take_skip(exception, warden.settings.patterns, subtest=self._in_call)
-        if HOLD not in trial.item.stash or trial.rules.hold:
-            warden.slot.stop |= warden.stop() is not None
+            evidence.take_skip(exception, process.settings.patterns, subtest=self._in_call)
+        if HOLD not in evidence.item.stash or evidence.rules.hold:
+            process.status.stop |= process.stop() is not None
 
-    def _take_ruin(self, trial: Trial, report: pytest.TestReport, ruin: Ruin) -> None:
-        warden = self._warden
-        trial.take_ruin(ruin, report, may_pass=warden.retrying and warden.blocking.in_force())
-        self._note_so_far(trial)
-        if not warden.config.pluginmanager.has_plugin(_AFTER_RUIN):
-            warden.config.pluginmanager.register(_AfterRuin(self), _AFTER_RUIN)
+    def _take_ruin(self, evidence: AttemptEvidence, report: pytest.TestReport, ruin: Ruin) -> None:
+        process = self._process
+        evidence.take_ruin(ruin, report, may_pass=process.retrying and process.blocking.in_force())
+        self._note_so_far(evidence)
+        if not process.config.pluginmanager.has_plugin(_AFTER_RUIN):
+            process.config.pluginmanager.register(_AfterRuin(self), _AFTER_RUIN)
 
-    def _note_so_far(self, trial: Trial) -> None:
-        if self._warden.restarts:
-            self._warden.note(self.finding(trial), whole=False)
+    def _note_so_far(self, evidence: AttemptEvidence) -> None:
+        if self._process.restarts:
+            self._process.note(self.result(evidence), whole=False)
 
-    def _react(self, trial: Trial, report: pytest.TestReport) -> None:
-        if hasattr(trial.item, "execution_count") and (trial.error or trial.matches_raises):
+    def _react(self, evidence: AttemptEvidence, report: pytest.TestReport) -> None:
+        if hasattr(evidence.item, "execution_count") and (evidence.error or evidence.matches_raises):
             # pytest-rerunfailures would run it again in this process, or keep its fixtures for that.
-            trial.item.execution_count = sys.maxsize
-        if trial.leaving or self.withholding:
+            evidence.item.execution_count = sys.maxsize
+        if evidence.leaving or self.withholding:
             return
-        if self._must_leave(trial, report):
+        if self._must_leave(evidence, report):
             self._shown = self._shown or self._shown_so_far()
-            self._warden.console.mute()
+            self._process.console.mute()
             if not self._in_call:
-                self._hand_over(trial, report)
+                self._hand_over(evidence, report)
         elif report.when == "teardown":
-            self._conclude_here(trial, report)
+            self._conclude_here(evidence, report)
 
-    def _must_leave(self, trial: Trial, report: pytest.TestReport) -> bool:
-        warden = self._warden
-        if not warden.restarts or warden.slot.index < 0:
+    def _must_leave(self, evidence: AttemptEvidence, report: pytest.TestReport) -> bool:
+        process = self._process
+        if not process.restarts or process.status.index < 0:
             return False
-        if trial.ruined or self._shown is not None:
+        if evidence.ruined or self._shown is not None:
             return True
-        if trial.rules.isolated:
-            return report.when == "teardown" and any(each.when == "call" for each in trial.reports)
-        if not trial.failed or trial.known_broken:
+        if evidence.rules.isolated:
+            return report.when == "teardown" and any(each.when == "call" for each in evidence.reports)
+        if not evidence.failed or evidence.known_broken:
             return False
-        return refusal(trial.attempt(False), trial.rules.policy, warden.experience) is None
+        return refusal(evidence.attempt(False), evidence.rules.policy, process.experience) is None
 
-    def _hand_over(self, trial: Trial, report: pytest.TestReport) -> None:
+    def _hand_over(self, evidence: AttemptEvidence, report: pytest.TestReport) -> None:
         """Never returns, so that no plugin hears of a failure that a retry may overturn."""
-        self._note_so_far(trial)
-        self._start_leaving(trial)
+        self._note_so_far(evidence)
+        self._start_leaving(evidence)
         if report.when != "teardown":
             # Wider fixtures wait for `leave`: here, this test's xfail marker would excuse their failures.
-            internals.run_phase(trial.item, "teardown", nextitem=self._nextitem)
-        self.leave(trial)
+            pytest_private.run_phase(evidence.item, "teardown", nextitem=self._nextitem)
+        self.leave(evidence)
 
-    def _start_leaving(self, trial: Trial) -> None:
-        trial.leaving, self._warden.slot.phase = True, Phase.LEAVING
+    def _start_leaving(self, evidence: AttemptEvidence) -> None:
+        evidence.leaving, self._process.status.phase = True, Phase.LEAVING
 
-    def leave(self, trial: Trial) -> NoReturn:
+    def leave(self, evidence: AttemptEvidence) -> NoReturn:
         """Finalise every fixture, since sessions hold servers and files, and end the process."""
-        trial.take_unreported(internals.unreported_exceptions(trial.item), self._warden.settings.patterns)
-        self._note_so_far(trial)
-        self._start_leaving(trial)
-        call = internals.finalise_everything(trial.item)
+        evidence.take_unreported(
+            pytest_private.unreported_exceptions(evidence.item), self._process.settings.patterns
+        )
+        self._note_so_far(evidence)
+        self._start_leaving(evidence)
+        call = pytest_private.finalise_everything(evidence.item)
         if call.excinfo is not None:
-            report = pytest.TestReport.from_item_and_call(trial.item, call)
-            trial.take_failure(report, call.excinfo.value, self._warden.settings.patterns, excusable=False)
-            if not report.passed and not trial.reports[-1].failed:
-                trial.reports[-1] = report
+            report = pytest.TestReport.from_item_and_call(evidence.item, call)
+            evidence.take_failure(
+                report, call.excinfo.value, self._process.settings.patterns, excusable=False
+            )
+            if not report.passed and not evidence.reports[-1].failed:
+                evidence.reports[-1] = report
             elif not report.passed:
-                trial.reports[-1].sections.append(("Then a wider fixture failed", report.longreprtext))
-        self._warden.note(self.finding(trial), whole=True)
-        self._warden.leave()
+                evidence.reports[-1].sections.append(("Then a wider fixture failed", report.longreprtext))
+        self._process.note(self.result(evidence), whole=True)
+        self._process.leave()
 
-    def finding(self, trial: Trial) -> Finding:
-        cards: tuple[str, ...] = (trial.ruin.uuid,) if trial.ruin and trial.ruin.uuid else ()
-        cards = cards or (self._probe.cards_in_use() if trial.error else ())
-        attempt = trial.attempt(self._warden.blocking.in_force())
+    def result(self, evidence: AttemptEvidence) -> AttemptResult:
+        cards: tuple[str, ...] = (evidence.ruin.uuid,) if evidence.ruin and evidence.ruin.uuid else ()
+        cards = cards or (self._probe.cards_in_use() if evidence.error else ())
+        attempt = evidence.attempt(self._process.blocking.in_force())
         if len(cards) == 1:
             attempt = replace(attempt, gpu=cards[0])
         shown = self._shown_so_far() if self._shown is None else self._shown
         reruns = pack([report for report in self._logged if str(report.outcome) == "rerun"], [])
-        return Finding(attempt, pack(trial.reports, self.recorded), shown, trial.fixture, cards, reruns)
+        return AttemptResult(
+            attempt, pack(evidence.reports, self.recorded), shown, evidence.fixture, cards, reruns
+        )
 
     def _shown_so_far(self) -> tuple[tuple[str, str], ...]:
         return tuple(
             ("subtest" if is_subtest(each) else str(each.when), each.outcome) for each in self._logged
         )
 
-    def _conclude_here(self, trial: Trial, report: pytest.TestReport) -> None:
-        warden, policy = self._warden, trial.rules.policy
-        if trial.rules.listed or (trial.error and (trial.failed or not trial.rules.isolated)):
-            finding = self.finding(trial)
-            attempt = warden.examine(finding.attempt, finding.cards) if trial.error else finding.attempt
-            if not trial.unexcused:
+    def _conclude_here(self, evidence: AttemptEvidence, report: pytest.TestReport) -> None:
+        process, policy = self._process, evidence.rules.policy
+        if evidence.rules.listed or (evidence.error and (evidence.failed or not evidence.rules.isolated)):
+            result = self.result(evidence)
+            attempt = process.examine(result.attempt, result.cards) if evidence.error else result.attempt
+            if not evidence.unexcused:
                 judgement = Judgement(None)
-            elif trial.known_broken:
-                judgement = Judgement("broken", cause=trial.known_broken.cause)
+            elif evidence.known_broken:
+                judgement = Judgement("broken", cause=evidence.known_broken.cause)
             else:
-                cause = refusal(attempt, policy, warden.experience)
-                judgement = judge([attempt], policy, cause or f"Nothing is retried: {warden.why_no_restart}.")
-            skipped_by_quarantine = HOLD in trial.item.stash and not trial.rules.hold
-            outcomes.attach_record(report, trial.item, [] if skipped_by_quarantine else [attempt], judgement)
-        self.stop_if_ruined(trial)
+                cause = refusal(attempt, policy, process.experience)
+                judgement = judge(
+                    [attempt], policy, cause or f"Nothing is retried: {process.why_no_restart}."
+                )
+            skipped_by_quarantine = HOLD in evidence.item.stash and not evidence.rules.hold
+            outcomes.attach_record(
+                report, evidence.item, [] if skipped_by_quarantine else [attempt], judgement
+            )
+        self.stop_if_ruined(evidence)
 
-    def stop_if_ruined(self, trial: Trial) -> bool:
+    def stop_if_ruined(self, evidence: AttemptEvidence) -> bool:
         """For a process that cannot be replaced. With no probe to ask, an error that is sticky decides."""
-        sticky = trial.ruined and trial.error is not None and trial.error.sticky
-        if not (trial.ruin or trial.lost_its_context or (sticky and not self._probe.cards_in_use())):
+        sticky = evidence.ruined and evidence.error is not None and evidence.error.sticky
+        if not (evidence.ruin or evidence.lost_its_context or (sticky and not self._probe.cards_in_use())):
             return False
         if self._nextitem is not None:
             reason = (
-                f"{trial.item.nodeid} ruined the CUDA context, so no further test can run in this process"
+                f"{evidence.item.nodeid} ruined the CUDA context, so no further test can run in this process"
             )
-            self._warden.notices.append(Notice(f"{reason}, and {self._warden.why_no_restart}.", "error"))
-            halt(trial.item.session, Stop(reason))
+            self._process.notices.append(Notice(f"{reason}, and {self._process.why_no_restart}.", "error"))
+            halt(evidence.item.session, Stop(reason))
         return True
 
 
@@ -251,9 +266,14 @@ class _AfterRuin:
         self._watcher = watcher
 
     def pytest_runtest_teardown(self) -> None:
-        trial = self._watcher.trial
-        if trial is not None and trial.ruin and trial.error and not (trial.failed or trial.skipped):
+        evidence = self._watcher.evidence
+        if (
+            evidence is not None
+            and evidence.ruin
+            and evidence.error
+            and not (evidence.failed or evidence.skipped)
+        ):
             # A test is no mere polluter if its own fixtures cannot clean up after it.
-            trial.own_teardown_failed = True
-            internals.finalise_own_fixtures(trial.item)
-            trial.own_teardown_failed = False
+            evidence.own_teardown_failed = True
+            pytest_private.finalise_own_fixtures(evidence.item)
+            evidence.own_teardown_failed = False

@@ -5,13 +5,13 @@ from typing import Any
 
 import pytest
 
-from pytest_gpuflaky.plugin.trial import KnownBrokenFixture
-from pytest_gpuflaky.plugin.warden import Warden
+from pytest_gpuflaky.plugin.evidence import KnownBrokenFixture
+from pytest_gpuflaky.plugin.observing import ObservingProcess
 
 
 class WideFixtures:
-    def __init__(self, warden: Warden) -> None:
-        self._warden = warden
+    def __init__(self, process: ObservingProcess) -> None:
+        self._process = process
         self.failed: str | None = None
         """The one whose setup raised during the current test."""
         self._finalised: tuple[int, list[int]] = (-1, [])
@@ -24,7 +24,7 @@ class WideFixtures:
             return (yield)
         key = self._identify(fixturedef, request)
         function = fixturedef.func
-        if known := self._warden.experience.broken_fixtures.get(key):
+        if known := self._process.experience.broken_fixtures.get(key):
             fixturedef.func = _raising(KnownBrokenFixture(fixturedef.argname, *known))
         try:
             value = yield
@@ -33,7 +33,7 @@ class WideFixtures:
             raise
         finally:
             fixturedef.func = function
-        owner = self._warden.slot.index
+        owner = self._process.status.index
         # Added last, so it runs before the fixture's own teardown can kill the process.
         request.addfinalizer(lambda: self._finalising(owner))
         return value
@@ -48,18 +48,18 @@ class WideFixtures:
         elif any(request.param is each for each in fixturedef.params or ()):
             known[name] = f"parameter {request.param_index}"
         else:  # Each test numbers its own parameters from 0.
-            known[name] = f"that of test {self._warden.slot.index}"
+            known[name] = f"that of test {self._process.status.index}"
         parameters = {each: known[each] for each in sorted(known.keys() & request.fixturenames)}
         return f"{fixturedef.baseid}::{name} for {request.node.nodeid} with {parameters}"
 
     def _finalising(self, owner: int) -> None:
-        current = self._warden.slot.index
+        current = self._process.status.index
         if self._finalised[0] != current:
             self._finalised = (current, [])
         owners = self._finalised[1]
         if owner != current and owner >= 0 and owner not in owners:
             owners.append(owner)
-            self._warden.note_companions(sorted(owners))
+            self._process.note_companions(sorted(owners))
 
 
 def _raising(error: Exception) -> Callable[..., None]:

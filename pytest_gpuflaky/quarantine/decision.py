@@ -20,7 +20,7 @@ from pytest_gpuflaky.quarantine.matching import Matcher
 from pytest_gpuflaky.quarantine.registry import load_registry, read_registry_text
 from pytest_gpuflaky.quarantine.values import read_issue_url, utc_today
 from pytest_gpuflaky.records.model import Notice, QuarantineNote
-from pytest_gpuflaky.report.escaping import plain_line
+from pytest_gpuflaky.text import plain_line
 
 _EXPIRIES_NAMED = 3
 
@@ -33,7 +33,11 @@ class Hold:
     skip_reason: str
     note: QuarantineNote
 
-    def excuses(self, error: GpuError | None) -> bool:
+    def lets_run(self, mode: str) -> bool:
+        """Whether the test runs under this value of `--gpuflaky-quarantined`."""
+        return mode != "skip"
+
+    def excuses(self, error: GpuError | None, miss: float | None = None) -> bool:
         """`error` is None for a failure with no GPU error behind it."""
         return any(entry.excuses(error) for entry in self.entries)
 

@@ -4,10 +4,11 @@ These are plain dataclasses so that writing a record needs no pydantic, which on
 """
 
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Literal
 
+from pytest_gpuflaky.errors.model import GpuError
 from pytest_gpuflaky.gpu.model import Environment
-from pytest_gpuflaky.retry.attempt import Attempt, SourceLine, Verdict
 
 FORMAT_VERSION = 1
 
@@ -19,6 +20,78 @@ OUTCOME_LETTERS: dict[Outcome, str] = {
     "xfailed": "x",
     "xpassed": "X",
 }
+
+
+Verdict = Literal["hardware", "environment", "broken", "polluter", "race", "victim", "flaky", "inconclusive"]
+Standing = Literal["new", "failing-on-main", "known-flake"]
+Rung = Literal["first", "blocking", "plain"]
+Ending = Literal["finished", "crashed", "timed_out", "never_ran"]
+Evidence = Literal["exception", "output", "probe"]
+
+
+@dataclass(frozen=True)
+class SourceLine:
+    path: str
+    """Relative to the rootdir, with forward slashes, if the file is under it."""
+    line: int
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    outcome: Literal["passed", "failed", "skipped"]
+    launch_blocking: bool
+    """Whether blocking launches really were in force, whatever the rung asked for."""
+    error: GpuError | None = None
+    rung: Rung = "first"
+    """`plain` is a retry with the run's own settings. Repeats of a quarantined test are all `first`."""
+    ending: Ending = "finished"
+    found_in: Evidence | None = None
+    context_ruined: bool = False
+    ordinary_failure: bool = False
+    """Whether some part of the test failed with no GPU error behind it."""
+    matches_raises: bool = False
+    """Whether it raised an exception that the test's `gpu_flaky` marker asks to retry."""
+    duration_seconds: float = 0.0
+    """For a retry, this includes starting its process."""
+    message: str = ""
+    traceback: str = ""
+    blamed: SourceLine | None = None
+    """The innermost line of the project's own code that the failure passed through."""
+    gpu: str | None = None
+    """The card's UUID."""
+    blames_card: bool = False
+    """Whether NVML reported a hardware problem."""
+    health: tuple[str, ...] = ()
+    """What NVML had to say: Xids, ECC counts, other holders of memory."""
+    replayed: int = 0
+    """For a retry, how many earlier tests its process ran first. 0 means that it ran alone."""
+    speaker: str | None = None
+    """Who printed the error, where that was a child process or a log file."""
+    quotation: str = ""
+    """What the speaker printed: its traceback, or its last lines."""
+    miss: float | None = None
+    """For a numerical mismatch that could be measured, its worst element as a multiple of the tolerance."""
+    rank: int | None = None
+    """Under `gpuflaky run`, the first rank to fail."""
+    host: str | None = None
+    """That rank's machine."""
+    other_ranks: str = ""
+    """What became of the others, in a line."""
+
+
+def card_is_at_fault(attempt: Attempt) -> bool:
+    """By NVML's word, or by the error's own."""
+    return attempt.blames_card or (attempt.error is not None and attempt.error.category == "hardware")
+
+
+def project_path(filename: str, root: PurePath) -> str | None:
+    """`filename` as `SourceLine` holds it, or None if it is not the project's own code."""
+    path = PurePath(filename)
+    if not path.is_relative_to(root):
+        return None
+    relative = path.relative_to(root)
+    return None if {"site-packages", "dist-packages"} & set(relative.parts) else relative.as_posix()
 
 
 @dataclass(frozen=True)
@@ -59,6 +132,38 @@ class TestRecord:
     """Where the test is defined."""
     worker: str | None = None
     host: str | None = None
+    culprits: tuple[str, ...] = ()
+    """For a victim, the earlier tests that break it, in order. Empty if none was named in time."""
+    replayed: int = 0
+    """How many earlier tests ran again behind the verdict."""
+    not_replayed: int = 0
+    """How many did not."""
+    first_failed_rank: int | None = None
+    """Under `gpuflaky run`."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A test that failed, with or without a GPU error."""
+
+    nodeid: str
+    signature: str
+    """Equal for failures with one cause. It holds no numbers or addresses."""
+    standing: Standing = "new"
+    kind: Literal["gpu", "mismatch", "crash", "other"] = "other"
+    miss: float | None = None
+    """For a numerical mismatch that could be measured, its worst element as a multiple of the tolerance."""
+    message: str = ""
+    traceback: str = ""
+    worker: str | None = None
+
+
+@dataclass(frozen=True)
+class Leak:
+    """GPU memory that was still held when a test had ended."""
+
+    nodeid: str
+    kept_bytes: int
 
 
 @dataclass(frozen=True)
@@ -100,3 +205,9 @@ class RunRecord:
     """By xdist worker id, for workers whose machine or cards differ from `environment`."""
     processes: list[ProcessOrder] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    """Every test that ended as failed."""
+    rescued: list[Failure] = field(default_factory=list)
+    """Tests that failed, and then passed in another plugin's rerun."""
+    leaks: list[Leak] = field(default_factory=list)
+    """The tests that left the most GPU memory behind."""

@@ -6,8 +6,14 @@ from dataclasses import replace
 
 from pytest_gpuflaky.gpu.environment import looks_secret
 from pytest_gpuflaky.gpu.model import Environment
-from pytest_gpuflaky.records.model import ProcessOrder, QuarantineNote, RunRecord, TestRecord
-from pytest_gpuflaky.retry.attempt import Attempt, SourceLine
+from pytest_gpuflaky.records.model import (
+    Attempt,
+    ProcessOrder,
+    QuarantineNote,
+    RunRecord,
+    SourceLine,
+    TestRecord,
+)
 
 MASK = "***"
 # Shorter values, such as TOKEN_COUNT=1, would blank out ordinary text.

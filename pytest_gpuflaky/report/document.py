@@ -4,7 +4,16 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from pytest_gpuflaky.report import escaping
+from pytest_gpuflaky.text import (
+    is_web_link,
+    markdown_block,
+    markdown_code,
+    markdown_link,
+    markdown_text,
+    plain_block,
+    printable,
+    printable_block,
+)
 
 # A longer cell pushes the rest of its own row along, not the whole column.
 WIDEST_COLUMN = 72
@@ -66,7 +75,7 @@ Block = Heading | Paragraph | Bullets | Item | Table | Listing
 
 
 def as_text(blocks: Iterable[Block]) -> str:
-    return "\n\n".join(escaping.plain_block(_text_block(block)) for block in blocks) + "\n"
+    return "\n\n".join(plain_block(_text_block(block)) for block in blocks) + "\n"
 
 
 def as_markdown(blocks: Iterable[Block]) -> str:
@@ -92,7 +101,7 @@ def _text_block(block: Block) -> str:
         case Listing(text, None):
             return textwrap.indent(text, "    ")
         case Listing(text, caption):
-            return f"  {caption}:\n" + textwrap.indent(escaping.printable_block(text), "  | ", lambda _: True)
+            return f"  {caption}:\n" + textwrap.indent(printable_block(text), "  | ", lambda _: True)
 
 
 def _text(spans: Sequence[Span]) -> str:
@@ -101,7 +110,7 @@ def _text(spans: Sequence[Span]) -> str:
             return span.url or span.text
         return span.text if isinstance(span, Code) else span
 
-    return escaping.printable(" ".join(filter(None, map(written, spans))))
+    return printable(" ".join(filter(None, map(written, spans))))
 
 
 def _markdown_block(block: Block) -> str:
@@ -119,18 +128,18 @@ def _markdown_block(block: Block) -> str:
             body = ([_markdown([cell], in_table=True) for cell in row] for row in rows)
             return "\n".join(f"| {' | '.join(row)} |" for row in (columns, ["---"] * len(columns), *body))
         case Listing(text, None):
-            return escaping.markdown_block(text, "sh")
+            return markdown_block(text, "sh")
         case Listing(text, caption):
-            return f"<details><summary>{caption}</summary>\n\n{escaping.markdown_block(text)}\n\n</details>"
+            return f"<details><summary>{caption}</summary>\n\n{markdown_block(text)}\n\n</details>"
 
 
 def _markdown(spans: Sequence[Span], in_table: bool = False) -> str:
     def written(span: Span) -> str:
         if isinstance(span, Link):
-            return escaping.markdown_link(span.text, span.url)
+            return markdown_link(span.text, span.url)
         if isinstance(span, Code):
-            return escaping.markdown_code(span.text, in_table)
-        return escaping.markdown_text(span)
+            return markdown_code(span.text, in_table)
+        return markdown_text(span)
 
     return " ".join(filter(None, map(written, spans)))
 
@@ -138,5 +147,5 @@ def _markdown(spans: Sequence[Span], in_table: bool = False) -> str:
 def issue_link(issue: str | None) -> Link:
     """A link labelled `#4439`, where the address ends in a number."""
     number = (issue or "").rstrip("/").rpartition("/")[2]
-    short = escaping.is_web_link(issue) and number.isdigit()
+    short = is_web_link(issue) and number.isdigit()
     return Link(f"#{number}" if short else issue or "none", issue)

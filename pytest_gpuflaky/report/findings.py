@@ -7,11 +7,20 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from pytest_gpuflaky.errors.model import GpuError
-from pytest_gpuflaky.records.model import TestRecord
-from pytest_gpuflaky.retry.attempt import Attempt, SourceLine, card_is_at_fault
+from pytest_gpuflaky.records.model import Attempt, SourceLine, TestRecord, card_is_at_fault
 
 Kind = Literal[
-    "broken", "race", "inconclusive", "crashed", "hardware", "flaky", "polluter", "excused", "noted"
+    "broken",
+    "race",
+    "victim",
+    "inconclusive",
+    "crashed",
+    "hardware",
+    "environment",
+    "flaky",
+    "polluter",
+    "excused",
+    "noted",
 ]
 """A verdict, or one of three cases that have none.
 
@@ -135,6 +144,8 @@ _MEANINGS = {
     "race": "It passes only with blocking launches, so a stream synchronisation is probably missing",
     "inconclusive": "Nothing shows whether this is a flake or a bug, so it stays failed",
     "hardware": "The card is at fault, not the test",
+    "environment": "The machine had no GPU, or no room on it, for this test",
+    "victim": "It passes alone, but fails after the tests that ran before it",
     "excused": "It is in quarantine, which excuses this failure",
     "flaky": "It passed on retry in a fresh process",
     "polluter": "It passes, but ruins the CUDA context for the tests after it",

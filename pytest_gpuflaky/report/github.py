@@ -18,9 +18,9 @@ from pytest_gpuflaky.report.document import (
     as_markdown,
     issue_link,
 )
-from pytest_gpuflaky.report.escaping import annotation, printable, shorten
 from pytest_gpuflaky.report.findings import Finding, counted, place, tally
 from pytest_gpuflaky.report.terminal import run_totals
+from pytest_gpuflaky.text import annotation, printable, shorten
 
 SUMMARY_BYTES = 1024 * 1024
 """GitHub drops a step's whole summary if it is larger."""

@@ -10,8 +10,8 @@ from markupsafe import Markup
 
 from pytest_gpuflaky.report import findings, phrases
 from pytest_gpuflaky.report.document import issue_link
-from pytest_gpuflaky.report.escaping import is_web_link, plain_block, plain_line, shorten
 from pytest_gpuflaky.report.model import ACTION_TITLES, MARKS, Report
+from pytest_gpuflaky.text import is_web_link, plain_block, plain_line, shorten
 
 PAGE = Path(__file__).with_name("page")
 TRACEBACK_CHARACTERS = 20_000

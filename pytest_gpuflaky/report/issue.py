@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from pytest_gpuflaky.quarantine.entry import Entry
 from pytest_gpuflaky.quarantine.trackers.causes import Cause, Sighting
 from pytest_gpuflaky.records.redaction import Redactor
-from pytest_gpuflaky.report.escaping import (
+from pytest_gpuflaky.report.phrases import span
+from pytest_gpuflaky.text import (
     markdown_block,
     markdown_code,
     markdown_link,
@@ -14,7 +15,6 @@ from pytest_gpuflaky.report.escaping import (
     printable,
     shorten,
 )
-from pytest_gpuflaky.report.phrases import span
 
 # GitHub takes 256 characters in a title and 65,536 in a body; escaping can make a text five times as long.
 _TITLE_CHARACTERS = 200

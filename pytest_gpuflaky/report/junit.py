@@ -6,11 +6,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from pytest_gpuflaky.records.model import TestRecord
+from pytest_gpuflaky.records.model import Attempt, TestRecord
 from pytest_gpuflaky.records.writing import write_atomically
-from pytest_gpuflaky.report.escaping import printable, printable_block
 from pytest_gpuflaky.report.findings import finding_for
-from pytest_gpuflaky.retry.attempt import Attempt
+from pytest_gpuflaky.text import printable, printable_block
 
 Identity = tuple[str, str]
 """A test case's `classname` and `name`."""

@@ -16,9 +16,9 @@ from pytest_gpuflaky.report.document import (
     Table,
     issue_link,
 )
-from pytest_gpuflaky.report.escaping import shorten
 from pytest_gpuflaky.report.findings import counted
 from pytest_gpuflaky.report.model import ACTION_TITLES, MARKS, Incident, Report
+from pytest_gpuflaky.text import shorten
 
 # These formats are read from top to bottom. HTML and JSON hold everything.
 MOST_ROWS = 100

@@ -6,10 +6,10 @@ from datetime import timedelta
 from itertools import product
 from typing import Literal
 
-from pytest_gpuflaky.records.rates import excess_p_value, wilson_interval
 from pytest_gpuflaky.report.digest import ABSENT, Digest, Run, Site
 from pytest_gpuflaky.report.findings import KINDS, Kind
 from pytest_gpuflaky.report.model import MARKS, Cluster, Period, TestSummary, Victim
+from pytest_gpuflaky.stats import excess_p_value, wilson_interval
 
 DIMENSIONS: tuple[Literal["host", "card", "driver"], ...] = ("host", "card", "driver")
 RECENT_RUNS = 30

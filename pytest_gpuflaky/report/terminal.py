@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pytest_gpuflaky.records.model import RunRecord
-from pytest_gpuflaky.report.escaping import plain_line
 from pytest_gpuflaky.report.findings import Finding, counted, duration, place, retry_seconds
+from pytest_gpuflaky.text import plain_line
 
 # One fault can fail a thousand tests. Only a verbose run shows more than this many in full.
 IN_FULL = 20

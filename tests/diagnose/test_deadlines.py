@@ -26,7 +26,7 @@ def hanging(suite, monkeypatch):
     monkeypatch.chdir(suite.root)
     monkeypatch.setattr(os, "environ", suite.environment())
     # These two would meddle with the other children of the process that runs this suite.
-    monkeypatch.setattr(launching.family, "adopt_orphans", lambda: None)
+    monkeypatch.setattr(launching.process_tree, "adopt_orphans", lambda: None)
     monkeypatch.setattr(launching, "_reap_orphans", lambda: None)
 
     class Clock:

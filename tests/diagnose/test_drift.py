@@ -7,9 +7,8 @@ import pytest
 from pytest_gpuflaky.diagnose.drift import compare
 from pytest_gpuflaky.diagnose.past import Past
 from pytest_gpuflaky.gpu.model import Card, Environment
-from pytest_gpuflaky.records.model import ProcessOrder, RunRecord, TestRecord
-from pytest_gpuflaky.report.escaping import json_text
-from pytest_gpuflaky.retry.attempt import Attempt
+from pytest_gpuflaky.records.model import Attempt, ProcessOrder, RunRecord, TestRecord
+from pytest_gpuflaky.text import json_text
 
 TEST = "test_it.py::test_it"
 GOOD = Environment(

@@ -10,10 +10,10 @@ from pytest_gpuflaky import classify
 from pytest_gpuflaky.diagnose.investigation import Investigation
 from pytest_gpuflaky.diagnose.model import Experiment, Observation, Series, Stopped
 from pytest_gpuflaky.diagnose.modes import parse_modes
-from pytest_gpuflaky.diagnose.shrinking import Shrinker
 from pytest_gpuflaky.diagnose.statistics import p_value, rate_ruled_out
 from pytest_gpuflaky.diagnose.verdicts import conclude
 from pytest_gpuflaky.problems import InputError
+from pytest_gpuflaky.shrinking import Shrinker
 
 PASSED, FAILED = Observation("passed"), Observation("failed", "raised")
 EARLIER = tuple("abcdefgh")

@@ -7,8 +7,7 @@ from pytest_gpuflaky.quarantine.auto import auto_quarantine
 from pytest_gpuflaky.quarantine.matching import Matcher
 from pytest_gpuflaky.quarantine.registry import load_registry
 from pytest_gpuflaky.quarantine.values import utc_today
-from pytest_gpuflaky.records.model import QuarantineNote, RunRecord, TestRecord
-from pytest_gpuflaky.retry.attempt import Attempt
+from pytest_gpuflaky.records.model import Attempt, QuarantineNote, RunRecord, TestRecord
 from pytest_gpuflaky.settings import Settings
 
 LOST_CONTEXT = classify("OSError: (External) CUDA error(709), context is destroyed.")

@@ -10,8 +10,7 @@ from pytest_gpuflaky.errors import error_from_code
 from pytest_gpuflaky.gpu.model import Card, Environment
 from pytest_gpuflaky.quarantine.entry import Entry, read_entry
 from pytest_gpuflaky.quarantine.status import Ledger, Threshold
-from pytest_gpuflaky.records.model import ProcessOrder, QuarantineNote, RunRecord, TestRecord
-from pytest_gpuflaky.retry.attempt import Attempt
+from pytest_gpuflaky.records.model import Attempt, ProcessOrder, QuarantineNote, RunRecord, TestRecord
 
 TEST, OTHER = "a.py::test_one", "a.py::test_two"
 ENTRY = Entry(TEST)

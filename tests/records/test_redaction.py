@@ -4,9 +4,8 @@ from dataclasses import replace
 import pytest
 from report.histories import attempt, error, incident, machine, quarantined, run
 
-from pytest_gpuflaky.records.model import Notice
+from pytest_gpuflaky.records.model import Notice, SourceLine
 from pytest_gpuflaky.records.redaction import Redactor, redact
-from pytest_gpuflaky.retry.attempt import SourceLine
 
 ENVIRON = {
     "HF_TOKEN": "s3cr3t-value",

@@ -6,9 +6,16 @@ from datetime import datetime, timedelta, timezone
 
 from pytest_gpuflaky.errors.model import GpuError
 from pytest_gpuflaky.gpu.model import Card, Environment
-from pytest_gpuflaky.records.model import OUTCOME_LETTERS, ProcessOrder, QuarantineNote, RunRecord, TestRecord
+from pytest_gpuflaky.records.model import (
+    OUTCOME_LETTERS,
+    Attempt,
+    ProcessOrder,
+    QuarantineNote,
+    RunRecord,
+    SourceLine,
+    TestRecord,
+)
 from pytest_gpuflaky.records.writing import store_record
-from pytest_gpuflaky.retry.attempt import Attempt, SourceLine
 
 NOW = datetime.now(timezone.utc).replace(microsecond=0)
 ERRORS = {

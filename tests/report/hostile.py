@@ -4,8 +4,7 @@ from dataclasses import replace
 
 from report.histories import attempt, error, incident, machine, quarantined, run
 
-from pytest_gpuflaky.records.model import Notice
-from pytest_gpuflaky.retry.attempt import SourceLine
+from pytest_gpuflaky.records.model import Notice, SourceLine
 
 TEXT = (
     '</pre></script><script>window.ran=1</script><img src=x onerror="window.ran=1">'

@@ -8,9 +8,8 @@ from report.histories import NOW, attempt, incident, machine, quarantined, run
 
 from pytest_gpuflaky.quarantine.entry import Entry, read_entry
 from pytest_gpuflaky.quarantine.links import Links
-from pytest_gpuflaky.records.model import ProcessOrder, TestRecord
+from pytest_gpuflaky.records.model import Attempt, ProcessOrder, TestRecord
 from pytest_gpuflaky.report.building import build_report
-from pytest_gpuflaky.retry.attempt import Attempt
 
 A, B, C = "t.py::a", "t.py::b", "u.py::c"
 ORDER = [A, B, C]

@@ -8,11 +8,11 @@ import pytest
 from report.histories import incident, quarantined, run
 from report.hostile import assert_harmless_in_a_log, hostile_run
 
+from pytest_gpuflaky.records.model import SourceLine
 from pytest_gpuflaky.report import github
 from pytest_gpuflaky.report.findings import findings_in
 from pytest_gpuflaky.report.junit import amend_junit
 from pytest_gpuflaky.report.terminal import section_lines
-from pytest_gpuflaky.retry.attempt import SourceLine
 
 
 def section(record, **how):

@@ -6,9 +6,8 @@ from dataclasses import replace
 import pytest
 
 from pytest_gpuflaky.errors import error_from_code
-from pytest_gpuflaky.retry.attempt import Attempt
-from pytest_gpuflaky.retry.ladder import judge, next_rung, retry_seconds
-from pytest_gpuflaky.retry.policy import Experience, Policy, refusal
+from pytest_gpuflaky.ladder import Experience, Policy, judge, next_rung, refusal, retry_seconds
+from pytest_gpuflaky.records.model import Attempt
 
 FAULT = Attempt("failed", False, error_from_code(700), found_in="exception", context_ruined=True)
 RESULTS = {

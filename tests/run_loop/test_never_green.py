@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from pytest_gpuflaky.plugin.selection import _describe
+from pytest_gpuflaky.testprocess.selection import _describe
 
 FLAKE = 'def flake(name="flake"): gpu.run("fault_709" if gpu.attempt(name) == 1 else "ok")\n'
 

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from pytest_gpuflaky.gpu.model import Environment
 from pytest_gpuflaky.quarantine.entry import Entry
 from pytest_gpuflaky.quarantine.matching import Matcher
-from pytest_gpuflaky.records.model import RunRecord, TestRecord
-from pytest_gpuflaky.retry.attempt import Attempt
+from pytest_gpuflaky.records.model import Attempt, RunRecord, TestRecord
 
 # A comment that the trackers do not show, by which a later run knows an issue as already filed.
 STAMP = re.compile(r"<!-- gpuflaky [0-9a-f]{20} -->")

@@ -1,0 +1,1 @@
+"""Every private name of pytest and of other plugins that this package uses. Runs in any pytest."""

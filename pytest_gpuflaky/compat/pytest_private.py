@@ -1,0 +1,312 @@
+"""Every private pytest API that this package depends on."""
+
+import atexit
+import contextlib
+import inspect
+import io
+import itertools
+import os
+import sys
+import time
+import traceback
+import types
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import _pytest.config
+import pytest
+from _pytest import runner
+from _pytest.config import findpaths
+from _pytest.fixtures import getfixturemarker
+
+PYTEST_9 = pytest.version_tuple >= (9,)
+
+
+def find_configuration(folder: Path) -> tuple[Path, dict[str, object]]:
+    """The rootdir and ini values that a bare `pytest` would use in this folder."""
+    extra: dict[str, Any] = {"override_ini": None} if PYTEST_9 else {}
+    if pytest.version_tuple >= (8, 1):
+        extra["invocation_dir"] = folder
+    root, _, ini, *_ = findpaths.determine_setup(inifile=None, args=[], rootdir_cmd_arg=None, **extra)
+    return root, {key: value.value if PYTEST_9 else value for key, value in ini.items()}
+
+
+def junit_path(config: pytest.Config) -> Path | None:
+    """The file that `--junitxml` names, if this process writes it."""
+    from _pytest.junitxml import xml_key
+
+    writer = config.stash.get(xml_key, None)
+    return Path(writer.logfile) if writer else None
+
+
+def junit_identity(config: pytest.Config, nodeid: str) -> tuple[str, str]:
+    """The `classname` and `name` of a test's JUnit case."""
+    from _pytest.junitxml import bin_xml_escape, mangle_test_address
+
+    *classes, name = mangle_test_address(nodeid)
+    prefix = config.getoption("junitprefix", None)
+    return ".".join([prefix, *classes] if prefix else classes), bin_xml_escape(name)
+
+
+def ini_value(config: pytest.Config, key: str) -> object:
+    """As typed: pytest 9's `getini` refuses a TOML number for an option that is declared as text."""
+    if not PYTEST_9:
+        return config.getini(key)
+    found = (config._inicfg if hasattr(config, "_inicfg") else config.inicfg).get(key)
+    return found.value if found else None
+
+
+def stop_rewriting_package(config: pytest.Config) -> None:
+    """pytest would compile each of our modules anew wherever it cannot cache the result."""
+    marked: set[str] = getattr(config.pluginmanager.rewrite_hook, "_must_rewrite", set())
+    marked -= {name for name in marked if name.partition(".")[0] == "pytest_gpuflaky"}
+
+
+def entry_point() -> Literal["command", "host"] | None:
+    """Whether the innermost pytest run began as a command, or as a call of `pytest.main()`."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    names = [frame.f_code.co_name * (frame.f_globals is vars(_pytest.config)) for frame in frames]
+    for name, caller in itertools.pairwise([*names, ""]):
+        if name in ("main", "_main"):
+            return "command" if caller.endswith("console_main") else "host"
+    return None
+
+
+def clean_up(config: pytest.Config) -> None:
+    """What the end of pytest would do, for a process that is about to be replaced."""
+    config._ensure_unconfigure()
+    atexit._run_exitfuncs()
+
+
+def stop_capturing(config: pytest.Config) -> None:
+    if capture := config.pluginmanager.get_plugin("capturemanager"):
+        capture.stop_global_capturing()
+
+
+def is_importable_plugin(plugin: object) -> bool:
+    return (
+        isinstance(plugin, types.ModuleType) and plugin.__spec__ is not None and plugin.__name__ != "__main__"
+    )
+
+
+def is_fixture(value: object) -> bool:
+    return getfixturemarker(value) is not None
+
+
+def has_fixtures(plugin: object) -> bool:
+    return any(is_fixture(inspect.getattr_static(plugin, name, None)) for name in dir(plugin))
+
+
+def project_options(config: pytest.Config) -> dict[str, bool]:
+    """The flags that the project's conftest files define, and whether each takes a value."""
+    return {
+        name: option.attrs().get("action", "store") in ("store", "append")
+        for option in config._parser._anonymous.options
+        for name in option.names()
+    }
+
+
+def _captures(config: pytest.Config) -> list[Any]:
+    capturing = getattr(config.pluginmanager.get_plugin("capturemanager"), "_global_capturing", None)
+    captures = (capturing.in_, capturing.out, capturing.err) if capturing else ()
+    return [each for each in captures if hasattr(each, "targetfd")]
+
+
+def capture_files(config: pytest.Config) -> dict[int, tuple[int, int]]:
+    """For standard output and error, if captured: the descriptors of the capture and of the real stream."""
+    return {
+        each.targetfd: (each.tmpfile.fileno(), each.targetfd_save)
+        for each in _captures(config)
+        if each.targetfd
+    }
+
+
+def capture_descriptors(config: pytest.Config) -> list[int]:
+    return [number for each in _captures(config) for number in (each.tmpfile.fileno(), each.targetfd_save)]
+
+
+def log_file_stream(config: pytest.Config) -> Any:
+    handler = getattr(config.pluginmanager.get_plugin("logging-plugin"), "log_file_handler", None)
+    return getattr(handler, "stream", None)
+
+
+def append_to_log_file(config: pytest.Config) -> None:
+    """Keep what earlier processes wrote to `--log-file`, whether or not this one has opened it yet."""
+    from _pytest import logging
+
+    class Appending(logging._FileHandler):
+        def __init__(self, filename: str, mode: str = "a", encoding: str | None = None) -> None:
+            super().__init__(filename, "a", encoding)
+
+    logging._FileHandler = Appending  # type: ignore[misc, assignment]
+    if stream := log_file_stream(config):
+        with contextlib.suppress(OSError):
+            stream.seek(0, os.SEEK_END)
+
+
+def used_basetemp(config: pytest.Config) -> Path | None:
+    return getattr(getattr(config, "_tmp_path_factory", None), "_basetemp", None)
+
+
+def set_basetemp(config: pytest.Config, folder: Path) -> None:
+    if factory := getattr(config, "_tmp_path_factory", None):
+        factory._given_basetemp, factory._basetemp = folder, None
+
+
+def release_basetemp(config: pytest.Config, folder: Path, passed: bool) -> None:
+    """Apply pytest's retention to a numbered temporary folder whose maker did not live to."""
+    from _pytest.pathlib import cleanup_numbered_dir, rm_rf
+
+    factory = config._tmp_path_factory  # type: ignore[attr-defined]
+    with contextlib.suppress(OSError):
+        (folder / ".lock").unlink()
+        if passed and factory._retention_policy == "failed":
+            rm_rf(folder)
+        keep = 0 if factory._retention_policy == "none" else factory._retention_count
+        cleanup_numbered_dir(
+            root=folder.parent, prefix="pytest-", keep=keep, consider_lock_dead_if_created_before=0
+        )
+
+
+def run_unlogged(item: pytest.Item, nextitem: pytest.Item | None) -> None:
+    item._report_sections.clear()
+    runner.runtestprotocol(item, log=False, nextitem=nextitem)
+
+
+def run_phase(item: pytest.Item, when: Literal["setup", "teardown"], **arguments: Any) -> pytest.TestReport:
+    return runner.call_and_report(item, when, log=False, **arguments)
+
+
+def finalise_own_fixtures(item: pytest.Item) -> None:
+    item.session._setupstate.teardown_exact(item.parent)  # type: ignore[arg-type]
+
+
+def finalise_everything(item: pytest.Item) -> pytest.CallInfo[None]:
+    capture = item.config.pluginmanager.get_plugin("capturemanager")
+    with capture.item_capture("teardown", item) if capture else contextlib.nullcontext():
+        return pytest.CallInfo.from_call(lambda: item.session._setupstate.teardown_exact(None), "teardown")
+
+
+def unreported_exceptions(item: pytest.Item) -> list[BaseException]:
+    """Of a unittest case's errors, pytest reports one in the call and one in teardown, and drops the rest."""
+    return [each.value for each in vars(item).get("_excinfo") or ()]
+
+
+def rename(report: pytest.TestReport, item: pytest.Item) -> None:
+    fields = vars(report)
+    fields.update({"_id": item._id} if "_id" in fields else {"nodeid": item.nodeid}, location=item.location)
+
+
+def count_early(session: pytest.Session, report: pytest.TestReport) -> None:
+    """Tell those who decide when to stop, `--maxfail` and `--stepwise`, of an earlier process's failure."""
+    for plugin in early_counters(session):
+        plugin.pytest_runtest_logreport(report)
+
+
+def early_counters(session: pytest.Session) -> list[Any]:
+    stepwise = session.config.pluginmanager.get_plugin("stepwiseplugin")
+    return [session, stepwise] if stepwise else [session]
+
+
+def ordered_results(config: pytest.Config) -> list[list[Any]]:
+    """The lists in which pytest's own reporters keep the tests, in the order that they heard of them."""
+    from _pytest.junitxml import xml_key
+
+    reporter: Any = config.pluginmanager.get_plugin("terminalreporter")
+    writer = config.stash.get(xml_key, None)
+    return [
+        *(reporter.stats.values() if reporter else ()),
+        *([writer.node_reporters_ordered] if writer else ()),
+    ]
+
+
+def suite_properties(config: pytest.Config) -> list[tuple[str, str]]:
+    """JUnit's own list of what `record_testsuite_property` was given."""
+    from _pytest.junitxml import xml_key
+
+    writer = config.stash.get(xml_key, None)
+    return writer.global_properties if writer else []
+
+
+def drop_empty_categories(config: pytest.Config) -> None:
+    stats = getattr(config.pluginmanager.get_plugin("terminalreporter"), "stats", {})
+    if stats.get("failed") == []:
+        del stats["failed"]
+
+
+def backdate(config: pytest.Config, started: float) -> None:
+    """Make the summary's and JUnit's time cover the whole run."""
+    from _pytest.junitxml import xml_key
+
+    seconds = time.time() - started
+    reporter = config.pluginmanager.get_plugin("terminalreporter")
+    for owner in (reporter, config.stash.get(xml_key, None)):
+        for name in ("_session_start", "suite_start", "_sessionstarttime", "suite_start_time"):
+            instant: Any = vars(owner).get(name) if owner else None
+            if isinstance(instant, float):
+                setattr(owner, name, started)
+            elif instant is not None:
+                object.__setattr__(instant, "perf_count", time.perf_counter() - seconds)
+                object.__setattr__(instant, "time", started)
+
+
+class Console:
+    """pytest's terminal, which several processes take turns at."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._muted: tuple[Any, str] | None = None
+
+    @cached_property
+    def _reporter(self) -> Any:
+        reporter = self._config.pluginmanager.get_plugin("terminalreporter")
+        return reporter if hasattr(reporter, "_tw") else None
+
+    @property
+    def column(self) -> int:
+        if self._muted:
+            return len(self._muted[1])
+        return len(self._reporter._tw._current_line) if self._reporter else 0
+
+    def mute(self) -> None:
+        if self._reporter and not self._muted:
+            writer = self._reporter._tw
+            writer.flush()
+            self._muted = (writer._file, writer._current_line)
+            writer._file = _Nowhere()
+
+    def unmute(self) -> None:
+        if self._muted:
+            self._reporter._tw._file, self._reporter._tw._current_line = self._muted
+            self._muted = None
+
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        already = self._muted
+        self.mute()
+        try:
+            yield
+        finally:
+            if not already:
+                self.unmute()
+
+    def take_over(self, last: pytest.Item | None, column: int, reported: int, failed: bool) -> None:
+        """Carry on the progress line where the last process left it."""
+        if self._reporter is None:
+            return
+        self._reporter.currentfspath = None
+        if last is not None:
+            self._reporter.pytest_runtest_logstart(nodeid=last.nodeid, location=last.location)
+        self._reporter._progress_nodeids_reported.update(range(reported))
+        if failed:  # The progress stays red.
+            self._reporter.stats.setdefault("failed", [])
+            self._reporter._set_main_color()
+        self.unmute()
+        self._reporter._tw._current_line = " " * column
+
+
+class _Nowhere(io.TextIOBase):
+    def write(self, text: str) -> int:
+        return len(text)

@@ -1,0 +1,187 @@
+"""The plugin that `gpuflaky diagnose` loads into each of its pytest processes, beside `--no-gpuflaky`.
+
+It runs the chosen tests once each, in the chosen order, quarantined or not. The last one is the subject: it
+fails if it ruins its context. Without a plan the tests are the node ids on the command line, which is what
+makes a pasted command the same experiment.
+"""
+
+import os
+import sys
+from collections.abc import Generator
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+
+from pytest_gpuflaky import errors
+from pytest_gpuflaky.diagnose.journal import JournalWriter, Plan
+from pytest_gpuflaky.diagnose.variables import VariableWatch
+from pytest_gpuflaky.errors.model import GpuError
+from pytest_gpuflaky.gpu.blocking import BlockingWatch
+from pytest_gpuflaky.gpu.probe import ContextProbe
+
+pytest_plugins = ["pytest_gpuflaky"]
+
+# A project's own options that would move the tests to other processes, stop before the subject, repeat
+# it, or overwrite a real run's report.
+OVERRIDES: dict[str, object] = {
+    "numprocesses": 0,
+    "dist": "no",
+    "distload": False,
+    "tx": [],
+    "maxfail": 0,
+    "lf": False,
+    "stepwise": False,
+    "stepwise_skip": False,
+    "continue_on_collection_errors": True,
+    "xmlpath": None,
+    "reruns": 0,
+    "force_reruns": None,
+    "gpuflaky_quarantined": "ignore",
+}
+IGNORED_MARKS = ("gpu_quarantine", "flaky")
+UNATTENDED: dict[str, object] = {"usepdb": False, "trace": False}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("gpuflaky")
+    group.addoption("--experiment-plan", metavar="PATH", help="A plan that `gpuflaky diagnose` wrote")
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
+    """Start watching before any conftest.py can change a variable or start CUDA."""
+    path = early_config.known_args_namespace.experiment_plan
+    plan = Plan.read(Path(path)) if path else Plan()
+    early_config.pluginmanager.register(ExperimentPlugin(plan), "gpuflaky-experiment")
+    return (yield)
+
+
+class ExperimentPlugin:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._journal = JournalWriter(plan.results)
+        self._variables = VariableWatch(plan.variables, self._overwritten)
+        self._blocking = BlockingWatch()
+        self._probe = ContextProbe()
+        self._subject: pytest.Item | None = None
+        self._ruined = False
+        self._variables.check("before pytest started, by the launcher or a start-up script")
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        overrides = OVERRIDES | (UNATTENDED if self._plan.results else {})
+        vars(config.option).update({name: overrides[name] for name in overrides if name in config.option})
+        return (yield)
+
+    def pytest_sessionstart(self) -> None:
+        self._journal.record_fatal_signals()
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self._journal.write("collection_error", nodeid=report.nodeid, text=report.longreprtext)
+        elif report.skipped and isinstance(report.longrepr, tuple):
+            self._journal.write("collection_skip", nodeid=report.nodeid, text=report.longrepr[2])
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, config: pytest.Config, items: list[pytest.Item]
+    ) -> Generator[None, None, None]:
+        """Have the last word on selection and order, after -k, -m and every plugin."""
+        collected = list(items)
+        for node in {node for item in items for node in item.listchain()}:
+            node.own_markers[:] = [mark for mark in node.own_markers if mark.name not in IGNORED_MARKS]
+        yield
+        if self._plan.survey:
+            self._survey(config, collected, items)
+            items.clear()
+            return
+        by_id = {item.nodeid: item for item in [*collected, *items]}
+        order = self._plan.order or _named_on_command_line(config, collected)
+        self._subject = by_id.get(order[-1]) if order else None
+        items[:] = [by_id[nodeid] for nodeid in order if nodeid in by_id] if self._subject else []
+
+    def _survey(self, config: pytest.Config, collected: list[pytest.Item], chosen: list[pytest.Item]) -> None:
+        files = {item.nodeid: str(item.path) for item in [*collected, *chosen]}
+        order = [item.nodeid for item in chosen if not item.get_closest_marker("gpu_isolated")]
+        self._journal.write("survey", root=str(config.rootpath), files=files, order=order)
+
+    def pytest_collection_finish(self) -> None:
+        self._variables.check("while tests were being collected")
+        if self._plan.pools_off and (cupy := sys.modules.get("cupy")):
+            cupy.cuda.set_allocator(None)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        self._journal.write("start", nodeid=item.nodeid)
+        result = yield
+        if item is self._subject:
+            self._journal.write("finish")
+        elif not self._ruined and self._probe.check():
+            self._ruined = True
+            self._journal.write("ruined", nodeid=item.nodeid)
+        return result
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        if item is not self._subject:
+            return (yield)
+        if self._plan.results:
+            os.write(2, b"\n")  # Or its last words would continue pytest's line of progress.
+        with self._variables.throughout():
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if item is self._subject:
+            self._judge(item, call, report)
+        return report
+
+    def _judge(self, item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
+        raised = call.excinfo.value if call.excinfo else None
+        # An xfail mark is a kind of quarantine: the failure behind it is what the user asks about.
+        excused = hasattr(report, "wasxfail") and not isinstance(raised, pytest.xfail.Exception)
+        if call.when != "setup" or not report.passed:
+            self._journal.write("blocking", in_force=self._blocking.in_force())
+        if raised and (report.failed or (report.skipped and excused)):
+            error = errors.classify(raised, self._plan.patterns) or errors.classify_output(
+                report.capstdout + report.capstderr, self._plan.patterns
+            )
+            self._failed(report, "raised", f"{type(raised).__name__}: {raised}", error)
+        elif report.failed and call.when != "call":
+            self._failed(report, "raised", report.longreprtext, None)
+        elif report.skipped:
+            reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.wasxfail
+            self._journal.write("skipped", text=reason.removeprefix("Skipped: "))
+        elif call.when == "call":
+            self._journal.write("passed")
+        if report.passed and call.when != "setup" and not item.get_closest_marker("gpu_isolated"):
+            self._fail_if_ruined(report)
+
+    def _fail_if_ruined(self, report: pytest.TestReport) -> None:
+        if not self._ruined and (ruin := self._probe.check()):
+            self._ruined = True
+            error = errors.error_from_code(ruin.code)
+            report.outcome, report.longrepr = "failed", f"The test left its context ruined: {error.label}"
+            self._failed(report, "ruined_context", report.longrepr, error)
+
+    def _failed(self, report: pytest.TestReport, kind: str, message: str, error: GpuError | None) -> None:
+        self._ruined = True  # One failure is enough; the probe would only repeat it.
+        first_line = next(iter(message.strip().splitlines()), "")
+        details = error and asdict(error)
+        self._journal.write(
+            "failed", kind=kind, text=first_line, error=details, traceback=report.longreprtext
+        )
+
+    def _overwritten(self, sentence: str) -> None:
+        self._journal.write("overwritten", text=sentence)
+
+
+def _named_on_command_line(config: pytest.Config, items: list[pytest.Item]) -> list[str]:
+    by_place = {(str(item.path), item.nodeid.partition("::")[2]): item.nodeid for item in items}
+    parts = [argument.partition("::") for argument in config.args]
+    places = [(os.path.abspath(config.invocation_params.dir / path), name) for path, _, name in parts]
+    return [by_place[place] for place in places if place in by_place]

@@ -1,0 +1,1 @@
+"""What passes between the processes of a run. Runs in all of them."""

@@ -1,0 +1,164 @@
+"""The journal: an append-only file. A test is done once its entry is there, whole."""
+
+import os
+import pickle
+import struct
+from collections.abc import Iterator
+from enum import IntEnum
+from mmap import ALLOCATIONGRANULARITY, mmap
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest
+
+_HEADER = struct.Struct("<BiQ")
+_UNWRITTEN = 0
+_WINDOW_BYTES = 1 << 17
+
+
+class Kind(IntEnum):
+    DONE = 1
+    """The reports of a test, none of them failed."""
+    FAILED = 2
+    """The reports of a test, some of them failed."""
+    POLICY = 3
+    COMPANIONS = 4
+    SO_FAR = 5
+    """What a test has shown up to now, in case its process dies."""
+    RESULT = 6
+    """One whole run of a test that is not done yet."""
+    CARRY = 7
+
+
+class Entry(NamedTuple):
+    kind: int
+    test: int
+    offset: int
+    end: int
+
+
+class JournalWriter:
+    """Writes through a mapping, which outlives a crash as a write does, and costs no system call."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._file = path, path.open("r+b", buffering=0)
+        self._identity = os.fstat(self._file.fileno())
+        self._abandoned: list[object] = []
+        self._window: Any = None
+        self._window_offset = self._file.seek(0, os.SEEK_END)
+        self._used = self._room = 0
+
+    def append(self, kind: int, index: int, payload: bytes) -> None:
+        data = _HEADER.pack(_UNWRITTEN, index, len(payload)) + payload
+        size = len(data)
+        if self._used + size > self._room:
+            self._move_window(size)
+        # The kind comes last, and makes the entry count. With no call from here on, Ctrl-C cannot cut in.
+        start = self._used
+        self._window[start : start + size] = data
+        self._window[start], self._used = kind, start + size
+
+    def _move_window(self, needed: int) -> None:
+        if not self._is_still_open():
+            # Never closed: their descriptors may now be those of a test's own files.
+            self._abandoned += [self._file, self._window]
+            self._file, self._window = self._path.open("r+b", buffering=0), None
+        self._unmap()
+        position = self._window_offset + self._used
+        end = position + max(needed, _WINDOW_BYTES)
+        # Real bytes, not a hole: on a full disk, writing to a mapped hole is a bus error.
+        while (missing := end - self._file.seek(0, os.SEEK_END)) > 0:
+            self._file.write(bytes(missing))
+        used = position % ALLOCATIONGRANULARITY
+        window = mmap(self._file.fileno(), end - position + used, offset=position - used)
+        self._window, self._window_offset, self._used, self._room = window, position - used, used, len(window)
+
+    def _is_still_open(self) -> bool:
+        """A test may have closed every descriptor."""
+        try:
+            return os.path.samestat(os.fstat(self._file.fileno()), self._identity)
+        except OSError:
+            return False
+
+    def _unmap(self) -> None:
+        self._room = 0
+        if self._window is not None:
+            self._window.close()
+
+    def close(self) -> None:
+        self._unmap()
+        self._file.close()
+
+
+def entries(file: BinaryIO, offset: int = 0) -> Iterator[Entry]:
+    """Every whole entry from `offset` on. A process that is killed can leave a torn one at the end."""
+    size = os.fstat(file.fileno()).st_size
+    while offset + _HEADER.size <= size:
+        file.seek(offset)
+        kind, index, length = _HEADER.unpack(file.read(_HEADER.size))
+        end = offset + _HEADER.size + length
+        if kind == _UNWRITTEN or end > size:
+            return
+        yield Entry(kind, index, offset, end)
+        offset = end
+
+
+def payload_at(file: BinaryIO, offset: int) -> bytes:
+    file.seek(offset)
+    return file.read(_HEADER.unpack(file.read(_HEADER.size))[2])
+
+
+class JournalReader:
+    """What the supervisor knows from the journal. Reports stay on disk, so its memory does not grow."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.size = 0
+        self.done = bytearray()
+        self.failure_offsets: list[int] = []
+        self.carried: dict[str, Any] = {}
+        self.commits = 0
+        """How many tests the latest process finished."""
+        self.pending: PendingTest | None = None
+        """What the latest process said about a test that it did not finish."""
+        self.so_far: AttemptResult | None = None
+
+    def catch_up(self, last_test: int = -1) -> None:
+        """Read what the process that has just ended wrote."""
+        self.commits, self.pending, self.so_far = 0, None, None
+        with self._path.open("r+b") as file:
+            for entry in entries(file, self.size):
+                self.size = entry.end
+                if entry.kind in (Kind.DONE, Kind.FAILED):
+                    self._commit(entry)
+                else:
+                    self._note(entry, pickle.loads(payload_at(file, entry.offset)))
+            file.truncate(self.size)
+        if (
+            self.pending is not None and self.pending.index != last_test
+        ):  # Under xdist, no entry closes a test.
+            self.pending = self.so_far = None
+
+    def _commit(self, entry: Entry) -> None:
+        self.commits, self.pending, self.so_far = self.commits + 1, None, None
+        if entry.kind == Kind.FAILED:
+            self.failure_offsets.append(entry.offset)
+        if entry.test >= 0:
+            self.done.extend(bytes(max(0, entry.test + 1 - len(self.done))))
+            self.done[entry.test] = 1
+
+    def _note(self, entry: Entry, value: Any) -> None:
+        if entry.kind == Kind.CARRY:
+            self.carried.update(value)
+            return
+        if self.pending is None or self.pending.index != entry.test:
+            self.pending, self.so_far = PendingTest(entry.test), None
+        if entry.kind == Kind.POLICY:
+            self.pending.policy = value
+        elif entry.kind == Kind.COMPANIONS:
+            self.pending.companions = value
+        elif entry.kind == Kind.SO_FAR:
+            self.so_far = value
+        else:
+            self.pending.results.append(value)
+            self.so_far = None

@@ -1,0 +1,90 @@
+"""The settings and markers that apply to one test."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import pytest
+
+from pytest_gpuflaky.ladder import Policy
+from pytest_gpuflaky.plugin.quarantining import HOLD, NOTE
+
+if TYPE_CHECKING:
+    from pytest_gpuflaky.quarantine.decision import Hold
+    from pytest_gpuflaky.settings import Settings
+
+_USAGE = "Write it as gpu_flaky(retries=4, raises=AssertionError, launch_blocking=False); each is optional."
+
+
+class Rules(NamedTuple):
+    policy: Policy
+    raises: tuple[type[BaseException], ...] = ()
+    isolated: bool = False
+    hold: Hold | None = None
+    """Set for a quarantined test that runs."""
+    listed: bool = False
+    """Whether the record lists it even if nothing happens."""
+
+
+class RuleBook:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.usual = Rules(Policy(settings.retries, settings.retry_on, settings.fail_on))
+        self._inherited: dict[object, dict[str, pytest.Mark]] = {None: {}}
+
+    def rules_for(self, item: pytest.Item) -> Rules:
+        """Raises ValueError for a bad marker."""
+        marks = self._marks_of(item.parent)
+        if item.own_markers:
+            marks = marks | _ours(item.own_markers)
+        if not marks and NOTE not in item.stash:
+            return self.usual
+        rules = _read_flaky(marks["gpu_flaky"], self.usual) if "gpu_flaky" in marks else self.usual
+        hold = item.stash.get(HOLD, None)
+        hold = hold if hold and hold.lets_run(self._settings.quarantined) else None
+        return rules._replace(
+            policy=rules.policy._replace(quarantined=hold is not None),
+            # A test that quarantine skips ruins nothing.
+            isolated="gpu_isolated" in marks and (hold is not None or HOLD not in item.stash),
+            hold=hold,
+            listed=NOTE in item.stash,
+        )
+
+    def check(self, items: list[pytest.Item]) -> str | None:
+        """What is wrong with the first bad marker."""
+        for item in items:
+            try:
+                self.rules_for(item)
+            except ValueError as error:
+                return f"{item.nodeid}: bad gpu_flaky marker: {error}. {_USAGE}"
+        return None
+
+    def _marks_of(self, node: Any) -> dict[str, pytest.Mark]:
+        marks = self._inherited.get(node)
+        if marks is None:
+            marks = self._inherited[node] = self._marks_of(node.parent) | _ours(node.own_markers)
+        return marks
+
+
+def _ours(marks: list[pytest.Mark]) -> dict[str, pytest.Mark]:
+    return {mark.name: mark for mark in marks if mark.name in ("gpu_flaky", "gpu_isolated")}
+
+
+def _read_flaky(mark: pytest.Mark, usual: Rules) -> Rules:
+    given = dict(mark.kwargs)
+    if len(mark.args) > ("retries" not in given):
+        raise ValueError("only `retries` may be given without its name")
+    retries = given.pop("retries", mark.args[0] if mark.args else None)
+    raises, blocking = given.pop("raises", None) or (), given.pop("launch_blocking", True)
+    raises = tuple(raises) if isinstance(raises, list | tuple) else (raises,)
+    if given:
+        raise ValueError(f"it has no argument {next(iter(given))!r}")
+    if retries is not None and (type(retries) is not int or retries < 0):
+        raise ValueError(f"retries must be a whole number of at least 0, not {retries!r}")
+    if not isinstance(blocking, bool):
+        raise ValueError(f"launch_blocking must be True or False, not {blocking!r}")
+    for kind in raises:
+        if not (isinstance(kind, type) and issubclass(kind, BaseException)):
+            raise ValueError(f"raises must be exception classes, not {kind!r}")
+    retries = usual.policy.retries if retries is None else retries
+    return Rules(usual.policy._replace(retries=retries, launch_blocking=blocking), raises)

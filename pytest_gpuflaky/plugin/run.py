@@ -1,0 +1,186 @@
+"""The parts of a run that are the same with and without a supervisor: its start, and its record."""
+
+import pickle
+import time
+from collections.abc import Generator, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import pytest
+
+from pytest_gpuflaky.compat import pytest_private
+from pytest_gpuflaky.gpu.probe import ContextProbe
+from pytest_gpuflaky.gpu.ranks import current_rank
+from pytest_gpuflaky.ipc.messages import Stop
+from pytest_gpuflaky.plugin.markers import RuleBook
+from pytest_gpuflaky.plugin.observing import ObservingProcess, halt_now
+from pytest_gpuflaky.plugin.quarantining import Quarantining
+from pytest_gpuflaky.plugin.recorder import Recorder
+from pytest_gpuflaky.plugin.watcher import Watcher
+from pytest_gpuflaky.records.model import Notice, RunRecord
+
+if TYPE_CHECKING:
+    from pytest_gpuflaky.plugin.protocols import Protocols
+
+OUTPUT_KEY = "gpuflaky"
+
+
+class Run:
+    def __init__(self, process: ObservingProcess, snapshot: Mapping[str, Any] | None) -> None:
+        self._process, self._config, self._settings = process, process.config, process.settings
+        self.quarantining = Quarantining(self._config, self._settings, snapshot)
+        self.recorder = Recorder()
+        self.mode = "restart" if process.restarts else "observe"
+        self.detail = "" if process.restarts else process.why_no_restart
+        self.from_workers: dict[str, Any] = {}
+        self.collection_ruin = ""
+        self._rule_book = RuleBook(self._settings)
+        self._probe = ContextProbe()
+
+    def register(self) -> None:
+        self._plug(self.quarantining, self.recorder, self)
+
+    def pytest_report_header(self) -> str:
+        settings, count = self._settings, self.quarantining.entry_count
+        parts = [f"{self.mode} mode" + f" ({self.detail})" * bool(self.detail)]
+        if self.mode == "restart":
+            parts.append(f"retries {settings.retries}")
+        if settings.timeout and self.mode == "restart":
+            parts.append(f"timeout {settings.timeout:g} s")
+        if settings.fail_on:
+            parts.append(f"fail on {','.join(settings.fail_on)}")
+        if count:
+            parts.append(f"{count} {'entry' if count == 1 else 'entries'} in {settings.registry.name}")
+        parts.append(
+            f"quarantined tests: {settings.quarantined}" + f" x{settings.repeat}" * (settings.repeat > 1)
+        )
+        return "gpuflaky: " + ", ".join(parts + ["auto-quarantine"] * settings.auto_quarantine)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        report = yield
+        if not self._config.option.collectonly and not isinstance(collector, pytest.Class):
+            self._probe_collection(
+                f"Importing {collector.nodeid}"
+                if isinstance(collector, pytest.File)
+                else "A conftest or plugin"
+            )
+        return report
+
+    def _probe_collection(self, culprit: str) -> None:
+        if not self.collection_ruin and (ruin := self._probe.check()):
+            from pytest_gpuflaky.errors import error_from_code
+
+            self.collection_ruin = (
+                f"{culprit} ruined the CUDA context during collection: {error_from_code(ruin.code).label}."
+            )
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        idle = self._config.option.collectonly or self._config.pluginmanager.has_plugin("dsession")
+        if not idle:
+            self._probe_collection("A collection hook")
+            if type(self._process) is ObservingProcess:
+                self.start(session)
+        return (yield)
+
+    def start(self, session: pytest.Session, lost_because: str = "", may_stop: bool = True) -> None:
+        """Call this just before the first test."""
+        # The first process has checked a successor's, which may not be built yet.
+        problem = None if self._process.succeeds else self._rule_book.check(session.items)
+        if problem and not hasattr(self._config, "workerinput"):
+            raise pytest.UsageError(problem)
+        if problem := problem or self.collection_ruin:
+            self._process.notices.append(Notice(f"{problem} No test was run.", "error"))
+            halt_now(session, Stop(problem))
+        if (stop := self._process.watch_machine()) and may_stop:
+            halt_now(session, stop)
+        self._process.status.stop |= stop is not None
+        watcher = self._watch()
+        if self._process.succeeds or self._settings.repeat > 1:
+            self._add_protocols(watcher).lost_because = lost_because
+
+    def retry(self, item: pytest.Item, companions: list[pytest.Item]) -> NoReturn:
+        watcher = self._watch()
+        protocols = self._add_protocols(watcher)
+        protocols.companions = companions
+        # Through the hook, so that warning filters, time-outs and other wrappers apply as they did at first.
+        self._config.hook.pytest_runtest_protocol(item=item, nextitem=None)
+        assert protocols.retried is not None
+        watcher.leave(protocols.retried)
+
+    def _watch(self) -> Watcher:
+        watcher = Watcher(self._process, self._rule_book, self._probe, self.recorder)
+        # The watcher passes the reports on, which spares each test three hook calls.
+        self._unplug("recorder")
+        self._plug(watcher, *[watcher.fixtures] * self._process.restarts)
+        return watcher
+
+    def _add_protocols(self, watcher: Watcher) -> "Protocols":
+        from pytest_gpuflaky.plugin.protocols import Protocols
+
+        protocols = Protocols(self._process, watcher)
+        self._plug(protocols)
+        return protocols
+
+    def stop_watching(self) -> None:
+        self._unplug("protocols")
+        if self._unplug("watcher"):
+            self._plug(self.recorder)
+
+    def _plug(self, *plugins: object) -> None:
+        for plugin in plugins:
+            self._config.pluginmanager.register(plugin, f"gpuflaky-{type(plugin).__name__.lower()}")
+
+    def _unplug(self, name: str) -> bool:
+        return self._config.pluginmanager.unregister(name=f"gpuflaky-{name}") is not None
+
+    def ordered_results(self) -> list[list[Any]]:
+        return [*pytest_private.ordered_results(self._config), self.recorder.order, self.recorder.tests]
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """After JUnit is written, and before the terminal's summary."""
+        if self._config.option.collectonly:
+            return
+        environment, notices = self._process.conclusion()
+        notices, collected = [*notices, *self.quarantining.notices], self.quarantining.collected
+        if hasattr(self._config, "workeroutput"):
+            self._config.workeroutput[OUTPUT_KEY] = pickle.dumps(
+                (environment, notices, collected), protocol=4
+            )
+            return
+        others = {}
+        for worker, (theirs, their_notices, collected) in sorted(self.from_workers.items()):  # noqa: B007
+            notices += their_notices
+            if (theirs.host, theirs.gpus, theirs.variables) != (
+                environment.host,
+                environment.gpus,
+                environment.variables,
+            ):
+                others[worker] = theirs
+        if any(notice.level == "error" for notice in notices) and session.exitstatus in (0, 5):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        rank = current_rank(self._process.environ)
+        record = self.recorder.record(
+            self._process.started_at,
+            duration_seconds=time.time() - self._process.started_at,
+            exit_status=int(session.exitstatus),
+            mode=self.mode,
+            quarantined=self._settings.quarantined,
+            rank=rank.number if rank else None,
+            launch_id=rank.launch_id if rank else None,
+            collected=collected,
+            environment=environment,
+            worker_environments=others,
+            notices=list(dict.fromkeys(notices)),
+        )
+        self._publish(record)
+
+    def _publish(self, record: RunRecord) -> None:
+        from pytest_gpuflaky.plugin.publishing import Publishing
+
+        if self._settings.auto_quarantine:
+            from pytest_gpuflaky.quarantine.auto import auto_quarantine
+
+            record.notices.extend(auto_quarantine(record, self._settings))
+        Publishing(self._config, self._settings).publish(record, self._process.environ)

@@ -1,1 +1,0 @@
-"""The supervisor, and how it starts, watches and ends test processes. Nothing here imports pytest."""

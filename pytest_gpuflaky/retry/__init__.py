@@ -1,1 +1,0 @@
-"""Attempts in, next step or verdict out. Pure."""

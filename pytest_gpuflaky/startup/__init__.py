@@ -1,0 +1,1 @@
+"""Runs first in each pytest that has the plugin switched on, and chooses that process's role."""

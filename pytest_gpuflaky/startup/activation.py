@@ -1,0 +1,227 @@
+"""Decide what this process is, and split off a supervisor if it needs one."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import random
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_gpuflaky.compat import pytest_private
+from pytest_gpuflaky.gpu.probe import driver_loaded
+from pytest_gpuflaky.gpu.ranks import current_rank
+from pytest_gpuflaky.ipc import fork_safety, process_tree
+from pytest_gpuflaky.ipc.forking import HEAVY
+from pytest_gpuflaky.ipc.messages import JOB_VARIABLE, Job, Plan, TemplateKind
+from pytest_gpuflaky.ipc.workspace import Workspace
+from pytest_gpuflaky.options import OPTIONS
+from pytest_gpuflaky.problems import InputError
+from pytest_gpuflaky.records.model import Notice
+from pytest_gpuflaky.settings import Settings, misspelt_variables, resolve_settings
+from pytest_gpuflaky.supervisor import front
+from pytest_gpuflaky.supervisor.plans import make_plan
+from pytest_gpuflaky.testprocess.xdist_worker import fetch_job
+
+if TYPE_CHECKING:
+    from pytest_gpuflaky.plugin.observing import ObservingProcess
+    from pytest_gpuflaky.testprocess.supervised import SupervisedProcess
+    from pytest_gpuflaky.testprocess.warm import WarmStarts
+
+# What only a test process needs is imported beside the supervisor's own start-up.
+_import_the_rest = partial(import_module, "pytest_gpuflaky.testprocess.session")
+# With any of these, pytest runs no test.
+_IDLE = (
+    "collectonly",
+    "help",
+    "version",
+    "markers",
+    "showfixtures",
+    "show_fixtures_per_test",
+    "cacheshow",
+    "looponfail",
+)
+_HINT = "Add `-p pytest_gpuflaky` to addopts, so that conftest.py need not be loaded twice: {}."
+
+
+class Activation:
+    def __init__(self, config: pytest.Config, environ: Mapping[str, str]) -> None:
+        self._config, self._environ = config, environ
+        self._process: SupervisedProcess | None = None
+        self._warm: WarmStarts | None = None
+        self._host: Any = None
+        self._obstacle: str | None = None
+
+    def before_conftests(self, arguments: list[str]) -> None:
+        options = self._config.known_args_namespace
+        if JOB_VARIABLE in os.environ:
+            job = fetch_job()
+            del os.environ[JOB_VARIABLE]
+            random.setstate(job.plan.random_state)
+            self._take(job)
+        elif not _wants_workers(options):
+            self._split(options, late=False)
+            if self._host is not None:  # The conftests belong to the test processes.
+                arguments.clear()
+                vars(options).update(noconftest=True, cov_source=[])
+
+    def once_capturing(self) -> None:
+        if self._process is not None:
+            self._process.capture_where_known()
+
+    def before_session(self) -> int | None:
+        """Returns the exit status of a run that took place in other processes."""
+        options = self._config.option
+        if self._process is None and self._host is None and not _wants_workers(options):
+            self._split(options, late=True)
+        return self._host.run() if self._host is not None else None
+
+    def _split(self, options: Any, late: bool) -> None:
+        entry = pytest_private.entry_point()
+        settings = self._settings(options)
+        if (
+            entry is None
+            or any(getattr(options, name, None) for name in _IDLE)
+            or self._why_observe(settings, options)
+        ):
+            return
+        if entry == "host":
+            from pytest_gpuflaky.startup import pytest_main
+
+            self._obstacle = pytest_main.bound_to_host(self._config)
+        try:
+            workspace = None if self._obstacle else Workspace.create()
+        except OSError as error:
+            workspace, self._obstacle = None, f"no temporary folder could be made: {error.strerror}"
+        if workspace is None:
+            return
+        front.occupy_standard_descriptors()
+        folder, verbose = str(self._config.invocation_params.dir), getattr(options, "verbose", 0) > 0
+        plan = make_plan(
+            settings, [sys.executable, *sys.orig_argv[1:]], self._environ, folder, verbose=verbose
+        )
+        if entry == "host":
+            arguments = pytest_main.host_arguments(self._config)
+            plan = replace(plan, command=pytest_main.host_command(), arguments=arguments)
+            self._host = pytest_main.PytestMainCaller(self._config, plan, workspace)
+        else:
+            self._take(self._become_front(plan, workspace, late))
+
+    def _become_front(self, plan: Plan, workspace: Workspace, late: bool) -> Job:
+        """Returns only in a test process."""
+        hazard = self._fork_hazard(plan.settings, late)
+        if hazard is None:
+            decided = driver_loaded() or (late and self._conftest_mentions_blocking())
+            imported = tuple(sorted(HEAVY & sys.modules.keys()))
+            # A conftest may have seeded the generator, which must then not be seeded anew.
+            forked = replace(plan, random_state=None) if late else plan
+            kind = TemplateKind(imported, False if decided else None)
+            if job := front.split(forked, workspace, kind, _import_the_rest):
+                return job
+        if late and plan.settings.start == "auto" and process_tree.AVAILABLE:
+            plan.notices.append(Notice(_HINT.format(hazard or "native threads are running"), "info"))
+        pytest_private.clean_up(self._config)
+        os.chdir(plan.folder)
+        front.start_over(plan, workspace)
+
+    def _fork_hazard(self, settings: Settings, late: bool) -> str | None:
+        if settings.start == "spawn" or (late and settings.start == "cold"):
+            return "warm starts are off"
+        if not process_tree.AVAILABLE or not os.path.isdir("/proc/self/fd"):
+            return "this system cannot show that a fork is safe"
+        return fork_safety.fork_hazard(
+            {
+                *fork_safety.inherited_files(),
+                *map(fork_safety.file_id, pytest_private.capture_descriptors(self._config)),
+            }
+        )
+
+    def _conftest_mentions_blocking(self) -> bool:
+        """What it read or set has happened already, and a process forked from this one cannot redo it."""
+        files = (
+            getattr(plugin, "__file__", None) or "" for plugin in self._config.pluginmanager.get_plugins()
+        )
+        return any(
+            b"LAUNCH_BLOCKING" in Path(name).read_bytes() for name in files if name.endswith("conftest.py")
+        )
+
+    def _take(self, job: Job) -> None:
+        from pytest_gpuflaky.testprocess.supervised import SupervisedProcess
+        from pytest_gpuflaky.testprocess.warm import WarmStarts
+
+        _import_the_rest()  # Before a template is left.
+        self._process = SupervisedProcess(self._config, job)
+        self._warm = WarmStarts.install(self._process)
+
+    def configure(self) -> None:
+        from pytest_gpuflaky.plugin.run import Run
+        from pytest_gpuflaky.testprocess.session import SessionHandover
+
+        config, supervised = self._config, self._process
+        given = getattr(config, "workerinput", {}).get("gpuflaky", {})
+        process = supervised or self._observer(given)
+        snapshot = given.get("quarantine") or (supervised.carried.get("quarantine") if supervised else None)
+        run = Run(process, snapshot)
+        if not given:
+            process.notices += map(Notice, misspelt_variables(self._environ))
+        if supervised is not None:
+            succession = SessionHandover(supervised, run, self._warm)
+            config.pluginmanager.register(succession, "gpuflaky-succession")
+            if supervised.job.plan.journal_copy:
+                run.detail = "the tests do not share memory with the caller of pytest.main()"
+        run.register()
+        if not given and _wants_workers(config.option):
+            from pytest_gpuflaky.xdist.controller import Controller
+
+            restart = self._why_observe(process.settings, config.option) is None
+            run.mode, run.detail = ("restart", "") if restart else ("observe", run.detail)
+            config.pluginmanager.register(Controller(process, run, restart), "gpuflaky-distributing")
+
+    def _observer(self, given: dict[str, Any]) -> ObservingProcess:
+        from pytest_gpuflaky.plugin.observing import ObservingProcess
+
+        config = self._config
+        settings = pickle.loads(given["settings"]) if given else self._settings(config.option)
+        process = ObservingProcess(config, settings._replace(root=config.rootpath), self._environ)
+        config.add_cleanup(process.blocking.close)
+        why = given.get("why_no_restart") or self._why_observe(settings, config.option)
+        process.why_no_restart = (
+            why or self._obstacle or "pytest was not started in a way that can be repeated"
+        )
+        if config.option.collectonly:
+            process.why_no_restart = "only collecting"
+        if self._obstacle:
+            process.notices.append(Notice(f"This run could not restart or retry: {self._obstacle}."))
+        return process
+
+    def _why_observe(self, settings: Settings, options: Any) -> str | None:
+        if settings.mode != "auto":
+            return "--gpuflaky-mode is observe" if settings.mode == "observe" else None
+        if rank := current_rank(self._environ):
+            return f"this is rank {rank.number} of {rank.size}, and a restart would hang the others"
+        debugger = getattr(sys.gettrace(), "__module__", None) == "bdb" or "pydevd" in sys.modules
+        if debugger or getattr(options, "usepdb", False) or getattr(options, "trace", False):
+            return "a debugger is in use"
+        return None
+
+    def _settings(self, options: Any) -> Settings:
+        config = self._config
+        ini = {option.key: pytest_private.ini_value(config, option.key) for option in OPTIONS}
+        try:
+            return resolve_settings(
+                vars(options), os.environ, ini, config.rootpath, config.invocation_params.dir
+            )
+        except InputError as error:
+            raise pytest.UsageError(str(error)) from None
+
+
+def _wants_workers(options: Any) -> bool:
+    distributed = getattr(options, "dist", "no") != "no" or getattr(options, "distload", False)
+    return bool(getattr(options, "numprocesses", None) or (distributed and getattr(options, "tx", None)))

@@ -1,0 +1,154 @@
+"""The process that the user started. It keeps its pid, passes signals on, and exits with the run's status."""
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NoReturn
+
+from pytest_gpuflaky.ipc import forking, process_tree
+from pytest_gpuflaky.ipc.link import Link, Listener
+from pytest_gpuflaky.ipc.messages import JOB_VARIABLE, Job, Plan, TemplateKind
+from pytest_gpuflaky.ipc.workspace import Workspace
+
+_STOPPING = (signal.SIGINT, signal.SIGTERM)
+
+
+def entry_command(module: str) -> list[str]:
+    """A command that calls `main()` in one of our modules, which no file in the user's folder can shadow."""
+    home = str(Path(__file__).parents[2])
+    code = f"import sys; sys.path[:] = [*filter(None, sys.path), {home!r}]; import {module} as m; m.main()"
+    return [sys.executable, "-c", code]
+
+
+def occupy_standard_descriptors() -> None:
+    """If one is closed, a file of ours would get its number, and pytest's capture would replace that file."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
+def split(
+    plan: Plan, workspace: Workspace, kind: TemplateKind, meanwhile: Callable[[], object]
+) -> Job | None:
+    """Fork the supervisor. Returns a job in each test process, or None here if a fork proves unsafe.
+
+    The first template calls `meanwhile` while the supervisor starts up.
+    """
+    ours, theirs = Link.pair()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPPING)
+    supervisor = forking.fork_if_alone()
+    if supervisor is None:
+        ours.close()
+        theirs.close()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return None
+    if supervisor:
+        theirs.close()
+        # Nothing may run here at exit: it would run again, with the tests' results, in a test process.
+        os._exit(attend(ours, lambda: os.waitstatus_to_exitcode(os.waitpid(supervisor, 0)[1]), workspace))
+    ours.close()
+    job = _become_supervisor(plan, workspace, theirs, kind, meanwhile)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return job
+
+
+def _become_supervisor(
+    plan: Plan, workspace: Workspace, front: Link, kind: TemplateKind, meanwhile: Callable[[], object]
+) -> Job:
+    process_tree.adopt_orphans()
+    ours, theirs = Link.pair()
+    pid = forking.fork()
+    if pid == 0:
+        ours.close()
+        front.close()
+        meanwhile()
+        return forking.serve(theirs)
+    theirs.close()
+    # A tracer such as coverage's belongs to the tests.
+    sys.settrace(None)
+    threading.settrace(None)
+    from pytest_gpuflaky.supervisor.launcher import Template
+    from pytest_gpuflaky.supervisor.main import supervise
+
+    supervise(plan, workspace, front, (kind, Template(ours, pid)))
+
+
+def spawn_supervisor(
+    plan: Plan, workspace: Workspace, stdout: int | None = None, stderr: int | None = None
+) -> tuple[Link, "subprocess.Popen[bytes]"]:
+    listener = Listener(portable=plan.settings.start == "spawn")
+    process = subprocess.Popen(
+        entry_command("pytest_gpuflaky.supervisor.main"),
+        env={**plan.environ, JOB_VARIABLE: listener.address},
+        stdout=stdout,
+        stderr=stderr,
+        close_fds=False,
+    )
+    with contextlib.closing(listener):
+        while (link := listener.accept_one(timeout_seconds=0.5)) is None:
+            if process.poll() is not None:
+                workspace.remove()
+                raise ChildProcessError(f"gpuflaky's supervisor exited with status {process.returncode}")
+    link.send((plan, str(workspace.folder)))
+    return link, process
+
+
+def attend(supervisor: Link, wait: Callable[[], int], workspace: Workspace) -> int:
+    with _passing_signals_to(supervisor):
+        status = wait()
+    supervisor.close()
+    if status < 0:
+        workspace.remove()
+        os.write(
+            2, f"\ngpuflaky: the supervisor was killed by signal {-status}, so the run fails.\n".encode()
+        )
+    return status if status >= 0 else 128 - status
+
+
+@contextlib.contextmanager
+def _passing_signals_to(supervisor: Link) -> Iterator[None]:
+    before = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in _STOPPING:
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                before[number] = signal.signal(number, lambda got, _: supervisor.offer(("signal", got)))
+        if sys.platform != "win32":
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, before)
+            if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:  # That discards the run's exit status.
+                before[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def start_over(plan: Plan, workspace: Workspace) -> NoReturn:
+    """Become a front that holds nothing of what this process has loaded, a CUDA context least of all."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    if sys.platform == "win32":
+        os._exit(_spawn_and_attend(plan, workspace))  # Its exec would end the pid that the user waits for.
+    with tempfile.TemporaryFile() as file:
+        pickle.dump((plan, str(workspace.folder)), file)
+        file.seek(0)
+        os.set_inheritable(file.fileno(), True)
+        os.execve(sys.executable, [*entry_command(__name__), str(file.fileno())], plan.environ)
+
+
+def _spawn_and_attend(plan: Plan, workspace: Workspace) -> int:
+    link, process = spawn_supervisor(plan, workspace)
+    return attend(link, process.wait, workspace)
+
+
+def main() -> NoReturn:
+    with open(int(sys.argv[1]), "rb") as file:
+        plan, folder = pickle.load(file)
+    os._exit(_spawn_and_attend(plan, Workspace(folder)))

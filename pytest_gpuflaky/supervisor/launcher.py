@@ -1,0 +1,155 @@
+"""Start test processes, from a template where one fits, and end what they leave behind."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from pytest_gpuflaky.ipc import process_tree
+from pytest_gpuflaky.ipc.link import Link
+from pytest_gpuflaky.ipc.messages import JOB_VARIABLE, Job, Plan, TemplateKind
+
+KILL = getattr(signal, "SIGKILL", signal.SIGTERM)
+
+
+class Template(NamedTuple):
+    link: Link
+    pid: int
+
+
+class Process(NamedTuple):
+    pid: int
+    wait: Callable[[], int]
+    """Blocks, and returns the exit status: negative for a signal."""
+    start: str
+    """How it was started, and why, in words."""
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(OSError):
+            os.kill(self.pid, number)
+
+
+class Launcher:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self.portable = plan.settings.start == "spawn" or not process_tree.AVAILABLE
+        self._templates: dict[TemplateKind, Template] = {}
+        self._spared: set[int] = set()
+        self._started: list[int] = []
+        self._parent: TemplateKind | None = None
+        self._spawned: subprocess.Popen[bytes] | None = None
+        self._lost_daemon = False
+        self._lock = threading.Lock()
+
+    @property
+    def kinds(self) -> frozenset[TemplateKind]:
+        with self._lock:
+            return frozenset(self._templates)
+
+    def spare(self, pid: int) -> None:
+        self._spared.add(pid)
+
+    def add_template(self, kind: TemplateKind, link: Link, pid: int) -> None:
+        self.spare(pid)
+        with self._lock:
+            self._templates[kind] = Template(link, pid)
+
+    def start(self, job: Job) -> Process:
+        process = self._start(job)
+        self._started.append(process.pid)
+        return process
+
+    def _start(self, job: Job) -> Process:
+        self._parent = None
+        fitting = [kind for kind in self.kinds if kind.blocking in (None, job.blocking)]
+        for kind in sorted(fitting, key=lambda kind: len(kind.imported), reverse=True):
+            link = self._templates[kind].link
+            try:
+                self._parent = kind
+                link.send(job)
+                return Process(link.receive(), lambda: _status_from(link), self._describe(job, kind))  # noqa: B023
+            except (OSError, EOFError):
+                with self._lock:
+                    del self._templates[kind]
+        return self._spawn(job)
+
+    def _spawn(self, job: Job) -> Process:
+        plan = self._plan
+        environ = {**plan.environ, **job.variables, JOB_VARIABLE: job.address}
+        self._spawned = subprocess.Popen(plan.command, env=environ, cwd=plan.folder, close_fds=False)
+        return Process(self._spawned.pid, self._spawned.wait, self._describe(job, None))
+
+    def _describe(self, job: Job, kind: TemplateKind | None) -> str:
+        if kind is not None and kind.imported:
+            return f"warm, from a template with {', '.join(kind.imported)} imported"
+        if self._plan.settings.start != "auto":
+            return f"cold, because --gpuflaky-start is {self._plan.settings.start}"
+        if self.portable:
+            return "cold, because this system cannot show that a fork is safe"
+        if self._lost_daemon:
+            return "cold, because a daemon that was started before the template has been ended"
+        if job.blocking and any(kind.imported for kind in self.kinds):
+            return "cold, because the template may already have read CUDA_LAUNCH_BLOCKING"
+        return (
+            f"cold, because {job.carried.get('no_template', 'no GPU framework was imported in collection')}"
+        )
+
+    def dismiss_templates(self) -> None:
+        """Their pages are then freed beside the last process's exit, which need not copy them either."""
+        with self._lock:
+            for kind in self._templates.keys() - {self._parent}:
+                self._templates.pop(kind).link.close()
+
+    def own_pids(self) -> list[int]:
+        """NVML can still list a process that has just ended."""
+        return [*self._started, *([] if self.portable else process_tree.descendants(os.getpid()))]
+
+    def end_leftovers(self) -> None:
+        """The next process must not find the card held by one that a test started."""
+        if self.portable:
+            return
+        if leftovers := set(process_tree.descendants(os.getpid())) - self._spared:
+            self._drop_templates_since(min(map(process_tree.start_tick, leftovers)))
+            process_tree.end_descendants(self._spared)
+
+    def _drop_templates_since(self, tick: float) -> None:
+        """Their copies would count on a daemon, started by a conftest, that is about to be killed."""
+        with self._lock:
+            for kind, template in list(self._templates.items()):
+                if kind.imported and process_tree.start_tick(template.pid) >= tick:
+                    self._templates.pop(kind).link.close()
+                    self._lost_daemon = True
+
+    def end_everything(self, only_on_gpu: bool) -> None:
+        """After a whole run, a test's daemon lives on as under plain pytest, unless it has a GPU."""
+        if self.portable:
+            return
+        for pid in self._spared:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, KILL)
+        process_tree.end_descendants(
+            only=lambda pid: not only_on_gpu or pid in self._spared or process_tree.uses_gpu(pid)
+        )
+        self.reap_orphans()
+
+    def reap_orphans(self) -> None:
+        """Do what init would have: a test may be waiting for its daemon's pid to go."""
+        if self.portable:
+            return
+        with contextlib.suppress(ChildProcessError):
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                if self._spawned and ended.si_pid == self._spawned.pid and self._spawned.returncode is None:
+                    return
+                self._spared.discard(ended.si_pid)
+                os.waitpid(ended.si_pid, 0)
+
+
+def _status_from(template: Link) -> int:
+    try:
+        status: int = template.receive()
+    except EOFError:
+        return -KILL  # A test process dies with its template.
+    return status

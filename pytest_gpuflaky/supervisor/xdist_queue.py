@@ -1,0 +1,115 @@
+"""An xdist worker's queue, kept outside its test process so that a successor can take it over."""
+
+import threading
+from typing import Any
+
+from pytest_gpuflaky.ipc.link import Link
+
+Event = tuple[str, dict[str, Any]]
+NOTICE_KEY = "gpuflaky_exit_notice"
+_ONCE = ("workerready", "collectionstart", "collectionfinish")
+# xdist's worker has taken these from its queue: the test that it runs, and the next.
+_TAKEN = 2
+_DRAIN_SECONDS = 10
+
+
+class WorkerQueue:
+    """The controller hears one worker that never restarts."""
+
+    def __init__(self, relay: Link) -> None:
+        self._relay = relay
+        self._lock = threading.Lock()
+        self._pending: list[int] = []
+        self._collected = 0
+        self._shut_down = False
+        self._steal: list[int] | None = None
+        self._listener: Link | None = None
+        self._said: set[str] = set()
+        self._farewell: Event | None = None
+        self._commits = 0
+        self._connections: list[threading.Event] = []
+
+    def command(self, command: Event) -> None:
+        name, arguments = command
+        with self._lock:
+            if name == "runtests":
+                self._pending += arguments["indices"]
+            elif name == "runtests_all":
+                self._pending += range(self._collected)
+            elif name == "shutdown":
+                self._shut_down = True
+            elif name == "steal":
+                self._steal = list(arguments["indices"])
+            if self._listener is not None:
+                self._listener.offer(command)
+            else:
+                self._answer_steal()
+
+    def serve(self, link: Link) -> None:
+        """Hear one test process out."""
+        closed = threading.Event()
+        self._connections.append(closed)
+        link.offer(None)
+        link.each(lambda events: self._attach(link) if events == "listen" else self._forward(events))
+        link.close()
+        closed.set()
+
+    def detach(self) -> int:
+        """After a test process has ended. Returns how many tests it completed."""
+        while self._connections:
+            self._connections.pop().wait(_DRAIN_SECONDS)
+        with self._lock:
+            self._listener = None
+            self._answer_steal()
+            commits, self._commits = self._commits, 0
+        return commits
+
+    def finish(self, notice: str | None) -> None:
+        """The worker's last event is held until its process has exited, which can still go wrong."""
+        self.detach()
+        if self._farewell is not None:
+            self._farewell[1]["workeroutput"][NOTICE_KEY] = notice
+            self._relay.offer(("events", [self._farewell]))
+
+    def _attach(self, link: Link) -> None:
+        with self._lock:
+            self._listener = link
+            link.offer(("runtests", {"indices": self._pending}))
+            if self._shut_down:
+                link.offer(("shutdown", {}))
+
+    def _forward(self, events: list[Event]) -> None:
+        with self._lock:
+            if news := [event for event in events if self._note(event)]:
+                self._relay.offer(("events", news))
+
+    def _note(self, event: Event) -> bool:
+        """Returns whether it is news to the controller."""
+        name, arguments = event
+        if name in _ONCE or name == "logstart":
+            if name in self._said:
+                return False
+            self._said.add(name)
+        if name == "collectionfinish":
+            self._collected = len(arguments["ids"])
+        elif name == "logfinish":
+            self._said.discard("logstart")
+        elif name == "runtest_protocol_complete":
+            self._pending.remove(arguments["item_index"])
+            self._commits += 1
+        elif name == "unscheduled":
+            self._give_away(arguments["indices"])
+        elif name == "workerfinished":
+            self._farewell = event
+            return False
+        return True
+
+    def _answer_steal(self) -> None:
+        if self._steal is not None:
+            stolen = self._steal if set(self._steal) <= set(self._pending[_TAKEN:]) else []
+            self._give_away(stolen)
+            self._relay.offer(("events", [("unscheduled", {"indices": stolen})]))
+
+    def _give_away(self, indices: list[int]) -> None:
+        stolen, self._steal = set(indices), None
+        self._pending = [index for index in self._pending if index not in stolen]

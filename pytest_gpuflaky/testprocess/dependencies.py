@@ -1,0 +1,65 @@
+"""pytest-dependency keeps results in memory, and skips every test that depends on a forgotten one."""
+
+import sys
+from collections.abc import Generator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import pytest
+
+from pytest_gpuflaky.testprocess.selection import Match
+from pytest_gpuflaky.testprocess.supervised import SupervisedProcess
+
+_PREFIX = "dependency "
+
+
+class Dependencies:
+    def __init__(self, process: SupervisedProcess, plugin: Any) -> None:
+        self._process, self._plugin = process, plugin
+        self._item: pytest.Item | None = None
+        self._outcomes: dict[str, str] = {}
+
+    @classmethod
+    def install(cls, process: SupervisedProcess) -> "Dependencies | None":
+        plugin, manager = sys.modules.get("pytest_dependency"), process.config.pluginmanager
+        if plugin is None or not manager.is_registered(plugin):
+            return None
+        dependencies = cls(process, plugin)
+        manager.register(dependencies, "gpuflaky-dependencies")
+        return dependencies
+
+    @property
+    def positions(self) -> list[int]:
+        """Those of the tests whose results earlier processes have left."""
+        return [int(key.removeprefix(_PREFIX)) for key in self._process.carried if key.startswith(_PREFIX)]
+
+    def restore(self, matches: Sequence[Match | None]) -> None:
+        for position in self.positions:
+            if position >= 0 and (match := matches[position]):
+                self._tell(match.item, self._process.carried[f"{_PREFIX}{position}"])
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        self._item, self._outcomes = item, {}
+        try:
+            return (yield)
+        finally:
+            self._item = None
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        item = self._item
+        if item is None or self._process.retrying:
+            return
+        if item.get_closest_marker("dependency") or item.config.getini("automark_dependency"):
+            self._outcomes[str(report.when)] = report.outcome
+            if report.when == "teardown":
+                self._tell(item, self._outcomes)  # It has not heard of a test that ran in another process.
+                self._process.carry(**{f"{_PREFIX}{self._process.status.index}": self._outcomes})
+
+    def _tell(self, item: pytest.Item, outcomes: dict[str, str]) -> None:
+        managers, marker = self._plugin.DependencyManager, item.get_closest_marker("dependency")
+        name = marker.kwargs.get("name") if marker else None
+        for scope in managers.ScopeCls:
+            if manager := managers.getManager(item, scope=scope):
+                for when, outcome in outcomes.items():
+                    manager.addResult(item, name, SimpleNamespace(when=when, outcome=outcome))

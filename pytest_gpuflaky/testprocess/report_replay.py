@@ -1,0 +1,70 @@
+"""Let the reporters of the last process hear the tests that earlier processes ran."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_gpuflaky.compat import pytest_private
+from pytest_gpuflaky.ipc.journal import Kind, entries, payload_at
+from pytest_gpuflaky.plugin.packing import unpack
+
+
+def count_failures(session: pytest.Session, journal: Path, offsets: Sequence[int]) -> None:
+    """Only this much is repeated at every restart. Replaying all each time would be quadratic."""
+    with journal.open("rb") as file:
+        for offset in offsets:
+            for report in unpack(payload_at(file, offset))[0]:
+                if report.failed:
+                    pytest_private.count_early(session, report)
+
+
+class Replay:
+    """`ordered` gives lists that grow with each report. Make this before the process runs its own tests."""
+
+    def __init__(self, journal: Path, size: int, ordered: Callable[[], list[list[Any]]]) -> None:
+        self._journal, self._size, self._ordered = journal, size, ordered
+        self._from_collection = self._lengths()
+
+    def run(self, session: pytest.Session) -> None:
+        lengths, manager = self._lengths(), session.config.pluginmanager
+        log_failure = manager.subset_hook_caller(
+            "pytest_runtest_logreport", pytest_private.early_counters(session)
+        )
+        _replay(session, self._journal, self._size, log_failure)
+        pytest_private.drop_empty_categories(session.config)
+        for results in self._ordered():  # The replayed tests ran before this process's own.
+            early, live = self._from_collection.get(id(results), 0), lengths.get(id(results), 0)
+            results[early:] = results[live:] + results[early:live]
+
+    def _lengths(self) -> dict[int, int]:
+        return {id(results): len(results) for results in self._ordered()}
+
+
+def replay_all(session: pytest.Session, journal: Path) -> None:
+    session.testscollected = _replay(
+        session, journal, journal.stat().st_size, session.config.hook.pytest_runtest_logreport
+    )
+
+
+def _replay(session: pytest.Session, journal: Path, size: int, log_failure: Callable[..., object]) -> int:
+    hook, count = session.config.hook, 0
+    with journal.open("rb") as file:
+        for entry in entries(file):
+            if entry.end > size:
+                break
+            if entry.kind not in (Kind.DONE, Kind.FAILED):
+                continue
+            reports, recorded = unpack(payload_at(file, entry.offset))
+            if not reports:
+                continue
+            count += 1
+            test = {"nodeid": reports[0].nodeid, "location": reports[0].location}
+            hook.pytest_runtest_logstart(**test)
+            for report in reports:
+                (log_failure if report.failed else hook.pytest_runtest_logreport)(report=report)
+            hook.pytest_runtest_logfinish(**test)
+            for warning in recorded:
+                warning.announce(hook, "runtest", test["nodeid"])
+    return count

@@ -1,0 +1,96 @@
+"""A test process's output: quiet while it repeats the start-up, and readable if it dies."""
+
+import contextlib
+import os
+import sys
+
+import pytest
+
+from pytest_gpuflaky.compat import pytest_private
+from pytest_gpuflaky.ipc.workspace import Workspace
+
+_SEARCHED_DESCRIPTORS = 256
+
+
+class Streams:
+    def __init__(self, config: pytest.Config, workspace: Workspace) -> None:
+        self._config, self._workspace = config, workspace
+        self._hushed: list[tuple[int, int]] = []
+        self._untee: int | None = None
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [number for pair in self._hushed for number in pair]
+
+    @property
+    def teeing(self) -> bool:
+        return self._untee is not None
+
+    @property
+    def captured(self) -> bool:
+        return 2 in pytest_private.capture_files(self._config)
+
+    def capture_where_known(self, keep: bool) -> None:
+        """Make pytest capture into files that the supervisor knows. `keep` what it has captured so far."""
+        for standard, (descriptor, _) in pytest_private.capture_files(self._config).items():
+            path = self._workspace.stdout if standard == 1 else self._workspace.stderr
+            with contextlib.suppress(OSError), path.open("w+b", buffering=0) as known:
+                if keep:
+                    with open(descriptor, "rb", closefd=False) as captured:
+                        captured.seek(0)
+                        known.write(captured.read())
+                active = os.path.sameopenfile(standard, descriptor)
+                os.dup2(known.fileno(), descriptor, inheritable=False)
+                if active:
+                    os.dup2(descriptor, standard)
+
+    def hush(self) -> None:
+        """What plugins and conftests print as they start has been seen once already."""
+        for standard, path in () if self._hushed else enumerate(self._workspace.start_up, start=1):
+            with contextlib.suppress(OSError):
+                # pytest is about to choose its colours and width from a terminal.
+                if standard == 2 or not os.isatty(self._real(standard)):
+                    quiet = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+                    self._hushed.append((quiet, self._replace_real(standard, quiet)))
+
+    def unhush(self) -> None:
+        self.flush()
+        while self._hushed:
+            quiet, real = self._hushed.pop()
+            # Capture and faulthandler have made copies meanwhile.
+            for descriptor in range(_SEARCHED_DESCRIPTORS):
+                with contextlib.suppress(OSError):
+                    if descriptor != quiet and os.path.sameopenfile(descriptor, quiet):
+                        os.dup2(real, descriptor, inheritable=os.get_inheritable(descriptor))
+            os.ftruncate(quiet, 0)
+            os.close(quiet)
+            os.close(real)
+
+    def start_teeing(self, path: str) -> None:
+        """Also under capture, which is off between a test's phases, when a GPU library's thread can abort."""
+        tee = os.open(path, os.O_WRONLY | os.O_NOCTTY)
+        self._untee = self._replace_real(2, tee)
+        os.close(tee)
+
+    def stop_teeing(self) -> None:
+        if self._untee is not None:
+            os.close(self._replace_real(2, self._untee))
+            os.close(self._untee)
+            self._untee = None
+
+    def _real(self, standard: int) -> int:
+        captured = pytest_private.capture_files(self._config)
+        return captured[standard][1] if standard in captured else standard
+
+    def _replace_real(self, standard: int, replacement: int) -> int:
+        """Returns a copy of what was there."""
+        real = self._real(standard)
+        before = os.dup(real)
+        for descriptor in {real, standard} if os.path.sameopenfile(real, standard) else {real}:
+            os.dup2(replacement, descriptor, inheritable=descriptor == standard)
+        return before
+
+    def flush(self) -> None:
+        for stream in (sys.stdout, sys.stderr, sys.__stdout__, pytest_private.log_file_stream(self._config)):
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                stream.flush()  # type: ignore[union-attr]

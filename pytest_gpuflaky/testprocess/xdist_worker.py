@@ -1,0 +1,82 @@
+"""The entry point of a test process under xdist: xdist's own worker, on a channel to the supervisor."""
+
+import os
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+from pytest_gpuflaky.ipc.link import Link, in_background
+from pytest_gpuflaky.ipc.messages import JOB_VARIABLE, Job
+
+# A test's events travel together, so the controller hears of all of a test or none of it.
+_HELD = ("testreport", "logfinish")
+_RELEASING = ("runtest_protocol_complete", "workerfinished", "internal_error")
+
+
+class Channel:
+    """As much of an execnet channel as xdist's worker uses."""
+
+    def __init__(self, arguments: object) -> None:
+        from execnet.gateway_base import get_execmodel
+
+        self.gateway = SimpleNamespace(execmodel=get_execmodel("thread"))
+        self._arguments = arguments
+        self._held: list[tuple[str, dict[str, Any]]] = []
+        self._links: dict[int, Link] = {}
+
+    def receive(self) -> object:
+        return self._arguments
+
+    def send(self, event: tuple[str, dict[str, Any]]) -> None:
+        name, details = event
+        process = _process()
+        if process.retrying or not process.links:
+            return
+        if name == "warning_recorded" and process.job.number and details["when"] != "runtest":
+            return
+        if name in _HELD or (name == "warning_recorded" and self._held):
+            self._held.append(event)
+        elif name in _RELEASING:
+            events, self._held = [*self._held, event], []
+            self._link().send(events)
+            process.sent()
+        else:
+            self._link().send([event])
+
+    def setcallback(self, callback: Callable[[object], None], endmarker: object) -> None:
+        def listen(link: Link) -> None:
+            link.each(callback)
+            callback(endmarker)
+
+        link = self._link()
+        link.send("listen")
+        in_background(listen, link)
+
+    def _link(self) -> Link:
+        """A process that is forked from a template needs its own."""
+        process = _process()
+        if process.job.number not in self._links:
+            link = self._links[process.job.number] = process.connect("channel")
+            link.receive()
+        return self._links[process.job.number]
+
+
+def _process() -> Any:
+    from pytest_gpuflaky.testprocess.supervised import SupervisedProcess
+
+    return SupervisedProcess.current
+
+
+def fetch_job() -> Job:
+    link = Link.connect(os.environ[JOB_VARIABLE], "job")
+    job: Job = link.receive()
+    link.close()
+    return job
+
+
+def main() -> None:
+    source, arguments = fetch_job().plan.arguments
+    exec(
+        compile(source, "xdist/remote.py", "exec"),
+        {"__name__": "__channelexec__", "channel": Channel(arguments)},
+    )

@@ -1,0 +1,1 @@
+"""Runs in pytest-xdist's controller, and in the relay that keeps a worker's channel through restarts."""

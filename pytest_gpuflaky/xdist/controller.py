@@ -1,0 +1,84 @@
+"""xdist's controller: it gives each worker a relay, the settings and the quarantine, and keeps the budget."""
+
+import inspect
+import itertools
+import pickle
+import signal
+import threading
+from collections.abc import Generator
+from types import FrameType, ModuleType
+from typing import Any
+
+import pytest
+
+from pytest_gpuflaky.plugin.observing import ObservingProcess
+from pytest_gpuflaky.plugin.run import OUTPUT_KEY, Run
+from pytest_gpuflaky.records.model import Notice
+from pytest_gpuflaky.supervisor.xdist_queue import NOTICE_KEY
+from pytest_gpuflaky.xdist import relay_entry
+from pytest_gpuflaky.xdist.relay import INPUT_KEY, pinned_device
+
+
+class Controller:
+    def __init__(self, process: ObservingProcess, run: Run, restart: bool) -> None:
+        self._process, self._run, self._restart = process, run, restart
+        self._settings = process.settings
+        self._retried = itertools.count()
+        self._workers = itertools.count()
+        self._free_numbers: list[int] = []
+        self._given: dict[str, Any] = {}
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_setupnodes(self, specs: list[Any]) -> None:
+        try:
+            for number, spec in enumerate(specs):
+                if spec.popen and not spec.env:
+                    pinned_device(self._settings, number)
+        except LookupError as error:
+            raise pytest.UsageError(str(error)) from None
+        if (
+            threading.current_thread() is threading.main_thread()
+            and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        ):
+            signal.signal(signal.SIGTERM, _interrupt)
+            self._process.config.add_cleanup(lambda: _restore(signal.SIGTERM))
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        budget = node.gateway.newchannel()
+        budget.setcallback(lambda _: budget.send(next(self._retried) < self._settings.max_retried))
+        self._given = node.workerinput[INPUT_KEY] = {
+            "settings": pickle.dumps(self._settings, protocol=4),
+            "quarantine": dict(self._run.quarantining.snapshot),
+            # A worker that replaces a dead one takes its GPU.
+            "number": self._free_numbers.pop() if self._free_numbers else next(self._workers),
+            "restart": self._restart,
+            "why_no_restart": self._run.detail,
+            "shares_files": bool(node.gateway.spec.popen and not node.gateway.spec.chdir),
+            "verbose": getattr(node.config.option, "verbose", 0) > 0,
+            "budget": budget,
+        }
+
+    @pytest.hookimpl(optionalhook=True, wrapper=True)
+    def pytest_xdist_getremotemodule(self) -> Generator[None, ModuleType, ModuleType]:
+        self._given["source"] = inspect.getsource((yield))
+        return relay_entry
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self._free_numbers.append(node.workerinput[INPUT_KEY]["number"])
+        output = getattr(node, "workeroutput", {})
+        if OUTPUT_KEY in output:
+            self._run.from_workers[node.gateway.id] = pickle.loads(output[OUTPUT_KEY])
+        if output.get(NOTICE_KEY):
+            self._process.notices.append(Notice(f"{node.gateway.id}: {output[NOTICE_KEY]}"))
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    _restore(number)
+    raise KeyboardInterrupt("The run was stopped by SIGTERM.")
+
+
+def _restore(number: int) -> None:
+    if signal.getsignal(number) is _interrupt:
+        signal.signal(number, signal.SIG_DFL)

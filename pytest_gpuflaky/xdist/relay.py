@@ -1,0 +1,107 @@
+"""The relay: what runs in place of xdist's worker. It keeps the channel while test processes come and go."""
+
+import contextlib
+import os
+import pickle
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from pytest_gpuflaky.ipc.link import Link, in_background
+from pytest_gpuflaky.ipc.workspace import Workspace
+from pytest_gpuflaky.settings import Settings
+from pytest_gpuflaky.supervisor.front import entry_command, spawn_supervisor
+from pytest_gpuflaky.supervisor.plans import make_plan
+
+INPUT_KEY = "gpuflaky"
+
+
+def run_worker(channel: Any, arguments: tuple[Any, ...]) -> None:
+    """`arguments` are what the controller sends xdist's own worker, whose source is among them."""
+    given = arguments[0][INPUT_KEY]
+    budget, source = given.pop("budget"), given.pop("source")
+    settings: Settings = pickle.loads(given["settings"])
+    pinned = pinned_device(settings, given["number"])
+    try:
+        workspace = Workspace.create() if given["restart"] else None
+    except OSError as error:
+        workspace, given["why_no_restart"] = None, f"no temporary folder could be made: {error.strerror}"
+    if workspace is None:
+        os.environ.update(pinned)
+        exec(
+            compile(source, "xdist/remote.py", "exec"),
+            {"__name__": "__channelexec__", "channel": _Again(channel, arguments)},
+        )
+        return
+    if not given["shares_files"]:
+        settings = settings._replace(root=Path.cwd())
+    plan = make_plan(
+        settings,
+        entry_command("pytest_gpuflaky.testprocess.xdist_worker"),
+        {**os.environ, **pinned},
+        os.getcwd(),
+        arguments=(source, arguments),
+        verbose=given["verbose"],
+        xdist=True,
+    )
+    _relay(channel, budget, *spawn_supervisor(plan, workspace))
+    workspace.remove()
+
+
+def pinned_device(settings: Settings, worker_number: int) -> dict[str, str]:
+    """GPUs are counted on the worker's own machine. Raises LookupError for one that is not there."""
+    if settings.devices is None:
+        return {}
+    from pytest_gpuflaky.gpu.cards import visible_device_ids
+
+    visible = visible_device_ids(os.environ)
+    if settings.devices == "auto":
+        return {"CUDA_VISIBLE_DEVICES": visible[worker_number % len(visible)]} if visible else {}
+    position = settings.devices[worker_number % len(settings.devices)]
+    if position < len(visible):
+        return {"CUDA_VISIBLE_DEVICES": visible[position]}
+    if visible or "CUDA_VISIBLE_DEVICES" in os.environ:
+        raise LookupError(f"--gpuflaky-devices names GPU {position}, but this worker sees {len(visible)}.")
+    return {"CUDA_VISIBLE_DEVICES": str(position)}
+
+
+def _relay(channel: Any, budget: Any, supervisor: Link, process: "subprocess.Popen[bytes]") -> None:
+    problems: list[Exception] = []
+
+    def to_controller(message: tuple[str, Any]) -> None:
+        subject, events = message
+        try:
+            for event in events if subject == "events" else ():
+                channel.send(event)
+            if subject == "budget":
+                budget.send(None)
+        except OSError:
+            supervisor.offer(("closed", None))
+        except Exception as error:  # Something that execnet cannot send, which ends xdist's own worker too.
+            problems.append(error)
+            supervisor.offer(("closed", None))
+
+    channel.setcallback(lambda got: supervisor.offer(("command" if got else "closed", got)), endmarker=None)
+    budget.setcallback(lambda granted: supervisor.offer(("grant", granted)))
+    pump = in_background(supervisor.each, to_controller)
+    while process.returncode is None:
+        # Ctrl-C reaches the supervisor too, and the worker still has its last events to send.
+        with contextlib.suppress(KeyboardInterrupt):
+            process.wait()
+    pump.join()
+    supervisor.close()
+    if problems:
+        raise problems[0]
+
+
+class _Again:
+    """The channel, with the first message put back."""
+
+    def __init__(self, channel: Any, first: object) -> None:
+        self._channel, self._first = channel, first
+
+    def receive(self) -> object:
+        return self._first
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._channel, name)
