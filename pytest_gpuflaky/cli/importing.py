@@ -8,7 +8,7 @@ import click
 from pytest_gpuflaky.cli.output import format_option
 from pytest_gpuflaky.cli.project import project_settings, registry_option
 from pytest_gpuflaky.quarantine.entry import Entry
-from pytest_gpuflaky.quarantine.importers.importing import Harvest, merge, read_files
+from pytest_gpuflaky.quarantine.importers import Harvest, merge, read_files
 from pytest_gpuflaky.quarantine.values import read_issue, read_text
 from pytest_gpuflaky.settings import Settings
 from pytest_gpuflaky.text import json_text, plain_line, shorten

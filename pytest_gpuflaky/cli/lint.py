@@ -4,8 +4,7 @@ import click
 
 from pytest_gpuflaky.cli.output import format_option
 from pytest_gpuflaky.lint.checking import check_files, plan
-from pytest_gpuflaky.lint.configuration import Flags
-from pytest_gpuflaky.lint.rules import Finding, Rule, rules_named
+from pytest_gpuflaky.lint.rules import Flags, LintViolation, Rule, rules_named
 from pytest_gpuflaky.report.findings import counted
 from pytest_gpuflaky.text import annotation, json_text, plain_line
 
@@ -63,11 +62,11 @@ def lint_command(
     raise SystemExit(1 if findings else 0)
 
 
-def _as_text(finding: Finding) -> str:
+def _as_text(finding: LintViolation) -> str:
     return plain_line(f"{finding.path}:{finding.line}:{finding.column}: {finding.rule} {finding.message}")
 
 
-def _as_annotation(finding: Finding) -> str:
+def _as_annotation(finding: LintViolation) -> str:
     # The job's log shows only the message, so the place is repeated there.
     return annotation(
         "error",

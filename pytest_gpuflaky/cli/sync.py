@@ -13,10 +13,12 @@ from pytest_gpuflaky.cli.project import history_option, registry_option, setting
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.quarantine.links import Links
 from pytest_gpuflaky.quarantine.registry import load_registry
-from pytest_gpuflaky.quarantine.trackers.address import find_address, find_token
-from pytest_gpuflaky.quarantine.trackers.causes import find_causes
-from pytest_gpuflaky.quarantine.trackers.client import Client
-from pytest_gpuflaky.quarantine.trackers.syncing import (
+from pytest_gpuflaky.records.history import load_records
+from pytest_gpuflaky.settings import Settings
+from pytest_gpuflaky.sync.address import find_address, find_token
+from pytest_gpuflaky.sync.client import Client
+from pytest_gpuflaky.sync.issue import draft_issue, find_causes
+from pytest_gpuflaky.sync.syncing import (
     Change,
     Comparison,
     Row,
@@ -25,10 +27,7 @@ from pytest_gpuflaky.quarantine.trackers.syncing import (
     lacking_issues,
     one_writer,
 )
-from pytest_gpuflaky.quarantine.trackers.tracker import Tracker
-from pytest_gpuflaky.records.history import load_records
-from pytest_gpuflaky.report.issue import draft_issue
-from pytest_gpuflaky.settings import Settings
+from pytest_gpuflaky.sync.tracker import Tracker
 from pytest_gpuflaky.text import json_text, plain_line
 
 

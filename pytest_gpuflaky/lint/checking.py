@@ -9,14 +9,12 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_gpuflaky.lint.configuration import Configurations, Flags
-from pytest_gpuflaky.lint.destinations import WORDS
-from pytest_gpuflaky.lint.devices import hard_wired_devices
-from pytest_gpuflaky.lint.rules import DEVICE_RULES, Finding, Hit, Rule
+from pytest_gpuflaky.lint.devices import WORDS, hard_wired_devices
+from pytest_gpuflaky.lint.rules import DEVICE_RULES, Configurations, Flags, Hit, LintViolation, Rule
 from pytest_gpuflaky.lint.suites import BLOCKING, launch_blocking, untracked_skips
 from pytest_gpuflaky.problems import InputError
-from pytest_gpuflaky.quarantine.importers.python_source import PythonSource, UnreadableSource, python_files
-from pytest_gpuflaky.quarantine.importers.skips import may_have_skips
+from pytest_gpuflaky.source.python import PythonSource, UnreadableSource, python_files
+from pytest_gpuflaky.source.skips import may_have_skips
 
 # Fewer files than this take less time than starting a process for them.
 FILES_PER_PROCESS = 150
@@ -48,7 +46,7 @@ def plan(typed_paths: Sequence[str], flags: Flags) -> list[Task]:
     return tasks
 
 
-def check_files(tasks: Sequence[Task]) -> list[Finding]:
+def check_files(tasks: Sequence[Task]) -> list[LintViolation]:
     processes = min(len(tasks) // FILES_PER_PROCESS, os.cpu_count() or 1, MAX_PROCESSES)
     if processes < 2:
         return sorted(finding for task in tasks for finding in check_file(task))
@@ -57,7 +55,7 @@ def check_files(tasks: Sequence[Task]) -> list[Finding]:
         return sorted(finding for found in pool.map(check_file, tasks, chunksize=25) for finding in found)
 
 
-def check_file(task: Task) -> list[Finding]:
+def check_file(task: Task) -> list[LintViolation]:
     shown = task.path.as_posix()
     try:
         source = PythonSource(task.path)
@@ -65,10 +63,10 @@ def check_file(task: Task) -> list[Finding]:
     except (UnreadableSource, RecursionError) as error:
         line, column = getattr(error, "line", 1), getattr(error, "column", 1)
         message = f"the file was not checked, since Python cannot read it: {error}"
-        return [Finding(shown, line, column, Rule.UNREADABLE.value, message)] * (
+        return [LintViolation(shown, line, column, Rule.UNREADABLE.value, message)] * (
             Rule.UNREADABLE in task.rules
         )
-    return [Finding(shown, *_place(hit, source), hit.rule.value, hit.message) for hit in hits]
+    return [LintViolation(shown, *_place(hit, source), hit.rule.value, hit.message) for hit in hits]
 
 
 def _hits(source: PythonSource, task: Task) -> Iterator[Hit]:

@@ -5,12 +5,10 @@ import json
 import re
 from collections.abc import Iterator
 
-from pytest_gpuflaky.lint.destinations import last_name
-from pytest_gpuflaky.lint.mentions import Mentions
 from pytest_gpuflaky.lint.rules import Hit, Rule
-from pytest_gpuflaky.quarantine.importers import reasons
-from pytest_gpuflaky.quarantine.importers.python_source import PythonSource
-from pytest_gpuflaky.quarantine.importers.skips import Skip, unconditional_skips
+from pytest_gpuflaky.source import reasons
+from pytest_gpuflaky.source.python import Mentions, PythonSource, last_name
+from pytest_gpuflaky.source.skips import Skip, unconditional_skips
 
 BLOCKING = "CUDA_LAUNCH_BLOCKING"
 _TEST_FILE = re.compile(r"test_.*\.py|.*_test\.py|conftest\.py")

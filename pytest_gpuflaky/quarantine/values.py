@@ -6,10 +6,8 @@ from collections.abc import Collection, Iterable, Mapping
 from datetime import date, datetime, timezone
 from functools import cache
 
-# In TOML's and Python's ordinary strings, "tests\test_a.py" holds a tab. No node id does.
-SWALLOWED_BACKSLASHES = str.maketrans(
-    {"\t": r"\t", "\n": r"\n", "\r": r"\r", "\b": r"\b", "\f": r"\f", "\x1b": r"\e"}
-)
+from pytest_gpuflaky.source import SWALLOWED_BACKSLASHES
+
 _TIDY_TEST = re.compile(r"[\w*][\w*.-]*(?:/[\w*][\w*.-]*)*(?:(?:::[\w*]+)+(?:\[[ -~]*\])?)?")
 _ISSUE_NUMBER = re.compile(r"(?P<project>[\w.-]+(?:/[\w.-]+)+)? *#? *(?P<number>[0-9]+)")
 _PLACEHOLDERS = ("", "fixme", "issue", "n/a", "none", "number", "ref", "tbd", "todo", "url")

@@ -5,9 +5,8 @@ import pytest
 from click.testing import CliRunner
 
 from pytest_gpuflaky.cli import main
-from pytest_gpuflaky.quarantine.importers.importing import MAX_LIST_BYTES
-from pytest_gpuflaky.quarantine.importers.lists import read_list
-from pytest_gpuflaky.quarantine.importers.outcomes import Refused
+from pytest_gpuflaky.quarantine.importers import MAX_LIST_BYTES
+from pytest_gpuflaky.quarantine.importers.lists import Refused, read_list
 from pytest_gpuflaky.quarantine.registry import load_registry
 
 BUG = "https://bugs.example/4731514"

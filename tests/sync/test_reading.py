@@ -3,7 +3,7 @@ import json
 import httpx
 import pytest
 
-from pytest_gpuflaky.quarantine.trackers.client import throttled_for
+from pytest_gpuflaky.sync.client import throttled_for
 
 only_github = pytest.mark.parametrize("tracker", ["github"], indirect=True)
 only_gitlab = pytest.mark.parametrize("tracker", ["gitlab"], indirect=True)

@@ -1,15 +1,22 @@
-"""Lists of node ids, one a line, of which TensorRT-LLM's waives.txt is the richest kind:
+"""Lists of tests that other tools keep.
 
-[full:GPU/]nodeid [SKIP [(reason or URL)]] [# comment]
+Text has a node id on each line. TensorRT-LLM's waives.txt is its richest kind:
+
+    [full:GPU/]nodeid [SKIP [(reason or URL)]] [# comment]
+
+PyTorch's disabled tests are JSON: {"test_x (__main__.TestFoo)": [issue_url, [platform, ...]]}.
 """
 
+import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_gpuflaky.quarantine.importers import reasons
-from pytest_gpuflaky.quarantine.importers.outcomes import Refused, Taken, take
+from pytest_gpuflaky.quarantine.entry import Entry, read_entry
+from pytest_gpuflaky.quarantine.matching import literal_test
+from pytest_gpuflaky.source import reasons
 
 MAX_LINE_CHARACTERS = 8192
 _PLATFORM = re.compile(r"full: *([^/\\\[]*)[/\\]", re.IGNORECASE)
@@ -18,6 +25,43 @@ _NAMES = re.compile(r"(?:\s*::\s*[^\s:,;#]+)*\s*")
 # After a closing bracket: a second id, or the rest of a line of `pytest -v`.
 _RUNS_ON = re.compile(r"\][\s,;]+(?:\S+\.py::|(?:PASSED|FAILED|ERROR|SKIPPED)\b)")
 _NOT_AN_ID = "expected a node id such as tests/test_a.py::test_b, then perhaps SKIP (reason)"
+
+_NAME = re.compile(r"\s*(?P<test>[^\s(]\S*?)\s*\(\s*(?P<owner>[\w.]*\w)\s*\)\s*")
+_SYSTEMS = ("linux", "mac", "macos", "win", "windows")
+# PyTorch's other "platforms" are modes, which its CI switches on with these variables.
+_MODES = {
+    "asan": "PYTORCH_TEST_WITH_ASAN",
+    "dynamo": "PYTORCH_TEST_WITH_DYNAMO",
+    "dynamo_wrapped": "PYTORCH_TEST_WITH_DYNAMO",
+    "inductor": "PYTORCH_TEST_WITH_INDUCTOR",
+    "rocm": "PYTORCH_TEST_WITH_ROCM",
+    "slow": "PYTORCH_TEST_WITH_SLOW",
+}
+
+
+@dataclass(frozen=True)
+class Taken:
+    line: int
+    entry: Entry
+
+
+@dataclass(frozen=True)
+class Refused:
+    line: int
+    text: str
+    why: str
+
+
+def take(line: int, text: str, table: Mapping[str, object]) -> Taken | Refused:
+    """`table` has the registry's keys, and is checked as the registry would check it."""
+    try:
+        entry = read_entry(table)
+        # JSON and Python can spell a lone surrogate, which the registry could not be saved with.
+        for value in (entry.test, entry.reason, entry.issue or ""):
+            value.encode()
+    except ValueError as error:
+        return Refused(line, text, str(error))
+    return Taken(line, entry)
 
 
 def read_list(text: str, root: Path) -> Iterator[Taken | Refused]:
@@ -101,3 +145,46 @@ def _as_entry(test: str) -> str:
     """A `*` among parameters is part of the id; elsewhere it can only be meant as a pattern."""
     head, bracket, parameters = test.partition("[")
     return head + bracket + parameters.replace("*", r"\*")
+
+
+def read_disabled_tests(text: str) -> Iterator[Taken | Refused]:
+    """Raises ValueError if the text as a whole is not of this form."""
+    document = json.loads(text)
+    if not isinstance(document, dict):
+        raise ValueError('expected an object such as {"test_x (__main__.TestFoo)": ["URL", ["linux"]]}')
+    lines = _lines_of_strings(text)
+    for name, value in document.items():
+        yield from _read_test(lines[name], name, value)
+
+
+def _lines_of_strings(text: str) -> dict[str, int]:
+    return {
+        json.loads(string): number
+        for number, line in enumerate(text.split("\n"), 1)
+        for string in re.findall(r'"[^"\\]*(?:\\.[^"\\]*)*"', line)
+    }
+
+
+def _read_test(line: int, name: str, value: object) -> Iterator[Taken | Refused]:
+    named = _NAME.fullmatch(name) if len(name) < 2000 else None
+    if named is None:
+        yield Refused(line, name, "expected a name such as test_x (__main__.TestFoo)")
+        return
+    match value:
+        # Some versions of the file put the issue's number first.
+        case [*_, str(issue), list(typed)]:
+            platforms = sorted({str(platform).strip().lower() for platform in typed} - {""})
+        case _:
+            yield Refused(line, name, 'expected a value such as ["URL", ["linux"]]')
+            return
+    # Since Python 3.11, unittest repeats the test's name after its class.
+    owner = named["owner"].removesuffix(f".{named['test']}").rpartition(".")[2]
+    table = {"test": f"*::{owner}::{literal_test(named['test'])}", "issue": issue, "reason": "disabled test"}
+    # Any one platform is enough for PyTorch, while all the keys of one `when` must hold.
+    conditions: list[object] = [{"env": {_MODES[mode]: "1"}} for mode in platforms if mode in _MODES]
+    if systems := [platform for platform in platforms if platform in _SYSTEMS]:
+        conditions.insert(0, {"platform": systems})
+    for when in conditions if platforms else [None]:
+        yield take(line, name, {**table, "when": when})
+    for platform in sorted(set(platforms) - {*_SYSTEMS, *_MODES}):
+        yield Refused(line, name, f"no condition matches the platform {platform!r}; write its `when` by hand")

@@ -1,16 +1,18 @@
 """A Python file as a syntax tree, with its imports and comments. It is never run."""
 
 import ast
+import bisect
 import importlib.util
 import io
 import os
 import symtable
 import tokenize
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from pytest_gpuflaky.problems import InputError
 
@@ -141,3 +143,49 @@ def _is_foreign(parent: str, name: str) -> bool:
     return name in _FOREIGN_FOLDERS or any(
         os.path.exists(os.path.join(parent, name, sign)) for sign in ("pyvenv.cfg", "conda-meta")
     )
+
+
+class Mentions:
+    """The nodes whose lines hold one of the words, outermost first, each with its ancestors.
+
+    Visiting every node would cost more than parsing.
+    """
+
+    def __init__(self, source: PythonSource, words: Iterable[str]) -> None:
+        self._lines = sorted(
+            {number for word in words for number, line in enumerate(source.lines, 1) if word in line}
+        )
+        self.parents: dict[ast.AST, ast.AST] = {}
+        pending: list[ast.AST] = [source.tree] if self._lines else []
+        for parent in pending:
+            for child in filter(self._is_mentioned, ast.iter_child_nodes(parent)):
+                self.parents[child] = parent
+                pending.append(child)
+
+    def __iter__(self) -> Iterator[ast.AST]:
+        return iter(self.parents)
+
+    def lineage(self, node: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
+        """(child, parent) pairs, from the node up to its statement."""
+        while not isinstance(node, ast.stmt):
+            yield node, self.parents[node]
+            node = self.parents[node]
+
+    def _is_mentioned(self, node: Any) -> bool:
+        last = getattr(node, "end_lineno", None)
+        if last is None:
+            return bool(node._fields)
+        # A definition's own lines begin after its decorators.
+        first = (getattr(node, "decorator_list", None) or [node])[0].lineno
+        position = bisect.bisect_left(self._lines, first)
+        return position < len(self._lines) and self._lines[position] <= last
+
+
+def last_name(node: ast.AST) -> str:
+    """The word "device" for `device`, `self.device`, `options["device"]` and `"device"`."""
+    match node:
+        case ast.Name(id=name) | ast.Attribute(attr=name):
+            return name
+        case ast.Subscript(slice=ast.Constant(value=str(key))) | ast.Constant(value=str(key)):
+            return key
+    return ""

@@ -13,10 +13,10 @@ from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.quarantine.editing import edit_registry
 from pytest_gpuflaky.quarantine.entry import Entry
 from pytest_gpuflaky.quarantine.links import Links
-from pytest_gpuflaky.quarantine.trackers.address import IssueId
-from pytest_gpuflaky.quarantine.trackers.causes import STAMP, Cause
-from pytest_gpuflaky.quarantine.trackers.tracker import IssueStatus, State, Tracker
 from pytest_gpuflaky.quarantine.values import utc_today
+from pytest_gpuflaky.sync.address import IssueId
+from pytest_gpuflaky.sync.issue import STAMP, Cause
+from pytest_gpuflaky.sync.tracker import IssueStatus, State, Tracker
 
 LOCK_TIMEOUT_SECONDS = 120.0
 # How far back to look for a closed issue when an entry does not say when it was added.

@@ -7,8 +7,8 @@ from datetime import date
 from typing import Any, Literal
 from urllib.parse import quote
 
-from pytest_gpuflaky.quarantine.trackers.address import Address, IssueId
-from pytest_gpuflaky.quarantine.trackers.client import Client
+from pytest_gpuflaky.sync.address import Address, IssueId
+from pytest_gpuflaky.sync.client import Client
 
 State = Literal["open", "closed", "not_planned", "duplicate", "moved", "gone"]
 

@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 
 from pytest_gpuflaky.problems import InputError
-from pytest_gpuflaky.quarantine.trackers.address import origin
+from pytest_gpuflaky.sync.address import origin
 
 TIMEOUT_SECONDS = 30.0
 MAX_WAIT_SECONDS = 300.0

@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from pytest_gpuflaky.quarantine.importers import reasons
-from pytest_gpuflaky.quarantine.importers.outcomes import Refused, Taken, take
-from pytest_gpuflaky.quarantine.importers.python_source import PythonSource, UnreadableSource
-from pytest_gpuflaky.quarantine.importers.skips import Skip, may_have_skips, unconditional_skips
+from pytest_gpuflaky.quarantine.importers.lists import Refused, Taken, take
+from pytest_gpuflaky.source import reasons
+from pytest_gpuflaky.source.python import PythonSource, UnreadableSource
+from pytest_gpuflaky.source.skips import Skip, may_have_skips, unconditional_skips
 
 
 def read_decorators(path: Path, root: Path) -> Iterator[Taken | Refused]:

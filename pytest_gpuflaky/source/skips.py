@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from pytest_gpuflaky.quarantine.importers.python_source import PythonSource, inner_statements
+from pytest_gpuflaky.source.python import PythonSource, inner_statements
 
 Form = Literal["mark", "parameter", "call"]
 Function = ast.FunctionDef | ast.AsyncFunctionDef

@@ -1,1 +1,0 @@
-"""`gpuflaky sync`: compare the registry with GitHub or GitLab. Nothing else uses the network."""
