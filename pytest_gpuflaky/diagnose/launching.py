@@ -1,9 +1,7 @@
 """Run one command to its end or its deadline, and leave none of its processes behind."""
 
 import contextlib
-import os
 import signal
-import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,8 +10,7 @@ from types import FrameType
 from typing import Literal
 
 from pytest_gpuflaky.diagnose.model import Stopped
-from pytest_gpuflaky.ipc import process_tree
-from pytest_gpuflaky.problems import InputError
+from pytest_gpuflaky.supervisor.group import Group
 
 POLL_SECONDS = 0.05
 # Once a rank has failed, its peers may wait for it for ever. They get this long, or as long again as it took.
@@ -84,43 +81,23 @@ class Launch:
 
     def run(self, budget: Budget, tick: Callable[[], None]) -> Ending:
         budget.check()
-        process_tree.adopt_orphans()
-        spared = process_tree.descendants(os.getpid())  # Such as a shell's `>(tee log)`.
         started = time.monotonic()
-        process = self._start()
+        with self.output.open("ab") as output:
+            group = Group(self.command, self.environ, stdout=output, stderr=output)
         try:
-            cut_short = self._wait(process, budget, tick)
+            cut_short = self._wait(group, budget, tick)
             seconds = time.monotonic() - started
         finally:
-            _end_descendants(spared)
-            status = process.poll()
-            _reap_orphans()
+            status = group.end(TERMINATE_SECONDS)
         return Ending(status, seconds, cut_short)
 
-    def _start(self) -> "subprocess.Popen[bytes]":
-        """In a session of its own, so that Ctrl-C does not reach it and get taken for a failure."""
-        with self.output.open("ab") as output:
-            try:
-                return subprocess.Popen(
-                    self.command,
-                    env=self.environ,
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=subprocess.STDOUT,
-                    start_new_session=True,
-                    preexec_fn=process_tree.die_with_parent,
-                )
-            except OSError as error:
-                raise InputError(f"{self.command[0]} cannot be run: {error.strerror}.") from None
-
     def _wait(
-        self, process: "subprocess.Popen[bytes]", budget: Budget, tick: Callable[[], None]
+        self, group: Group, budget: Budget, tick: Callable[[], None]
     ) -> Literal["deadline", "stragglers"] | None:
         started = progressed = time.monotonic()
         written, give_up = 0, None
         while True:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(POLL_SECONDS)
+            if group.wait(POLL_SECONDS) is not None:
                 return None
             budget.check()
             tick()
@@ -134,27 +111,3 @@ class Launch:
             begun = (self.results / "start").exists()
             if now - progressed > (self.timeout_seconds if begun else self.startup_seconds):
                 return "deadline"
-
-
-def _end_descendants(spared: list[int]) -> None:
-    """A process group would miss some: mpirun gives each rank a group of its own, and torchrun a session."""
-
-    def living() -> set[int]:
-        return set(process_tree.descendants(os.getpid())).difference(spared)
-
-    told = living()
-    if not told:
-        return
-    for pid in told:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.kill(pid, signal.SIGTERM)
-    deadline = time.monotonic() + TERMINATE_SECONDS
-    while living() and time.monotonic() < deadline:
-        time.sleep(POLL_SECONDS)
-    process_tree.end_descendants(spared)
-
-
-def _reap_orphans() -> None:
-    with contextlib.suppress(ChildProcessError):
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass

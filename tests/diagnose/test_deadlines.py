@@ -12,7 +12,9 @@ from pytest_gpuflaky.diagnose.commands import Commands, parse_launcher
 from pytest_gpuflaky.diagnose.model import Experiment, Stopped
 from pytest_gpuflaky.diagnose.runner import Runner
 from pytest_gpuflaky.diagnose.workspace import DIAGNOSES_KEPT, Workspace
+from pytest_gpuflaky.ipc import process_tree
 from pytest_gpuflaky.records.redaction import Redactor
+from pytest_gpuflaky.supervisor.group import Group
 
 
 @pytest.fixture
@@ -26,8 +28,8 @@ def hanging(suite, monkeypatch):
     monkeypatch.chdir(suite.root)
     monkeypatch.setattr(os, "environ", suite.environment())
     # These two would meddle with the other children of the process that runs this suite.
-    monkeypatch.setattr(launching.process_tree, "adopt_orphans", lambda: None)
-    monkeypatch.setattr(launching, "_reap_orphans", lambda: None)
+    monkeypatch.setattr(process_tree, "adopt_orphans", lambda: None)
+    monkeypatch.setattr(Group, "_reap", lambda self: None)
 
     class Clock:
         skipped, sleep = 0, time.sleep
