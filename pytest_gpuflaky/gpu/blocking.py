@@ -2,13 +2,11 @@
 
 import os
 import sys
-from collections.abc import Callable
 from ctypes import CDLL, c_char_p
-from functools import wraps
 from typing import Any
 
 from pytest_gpuflaky.gpu.libraries import ASCEND, HIP, mapped
-from pytest_gpuflaky.gpu.probe import cuda_started
+from pytest_gpuflaky.gpu.probe import cards_with_context, cuda_started
 
 BLOCKING_VARIABLES = {
     "CUDA_LAUNCH_BLOCKING": "1",
@@ -20,51 +18,52 @@ _NAMES = frozenset((*BLOCKING_VARIABLES, *map(os.fsencode, BLOCKING_VARIABLES)))
 
 
 class BlockingWatch:
-    """The driver reads its variable once, when it starts; a conftest or test can change it before or after.
+    """Whether launches block, although a conftest or test can change the variable at any time.
 
-    So just before each change, this notes whether the driver has already read the old value. It wraps
-    `os.putenv` and `os.unsetenv`, which `os.environ` calls: an audit hook would slow the whole process.
+    The driver may read it when it starts, or when it makes a context, so it must have been set at each.
+    Unless changes are watched, the value at the next question stands for the value at those moments.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, watch_changes: bool = True) -> None:
         self.touched = False
-        """Whether Python code has changed one of the variables."""
-        self._read_by_driver: bool | None = None
-        self._originals = {name: getattr(os, name) for name in ("putenv", "unsetenv")}
-        self._wrappers = {name: self._watching(original) for name, original in self._originals.items()}
-        for name, wrapper in self._wrappers.items():
-            setattr(os, name, wrapper)
+        """Whether Python code has changed one of the variables while changes were watched."""
+        self._hooked = self._watching = False
+        self._set_when_read: bool | None = None
+        self._cards: set[int | None] = set()
         self._getenv: Any = None
         if sys.platform != "win32":
             # The driver reads the C environment, which native code can change behind `os.environ`.
             self._getenv = CDLL(None).getenv
             self._getenv.restype = c_char_p
+        if watch_changes:
+            self.watch_changes()
+
+    def watch_changes(self) -> None:
+        """Not for a healthy run: an audit hook stays, and slows the process a little, until it ends."""
+        if not self._hooked:
+            sys.addaudithook(self._before_event)
+        self._hooked = self._watching = True
 
     def in_force(self) -> bool:
-        """Whether launches block; before any driver has started, whether they would."""
-        if self._read_by_driver is None and cuda_started():
-            self._read_by_driver = self._asks("CUDA_LAUNCH_BLOCKING")
-            self.close()  # No later change counts, and pytest changes the environment in every test.
-        if self._read_by_driver is not None:
-            return self._read_by_driver
-        if self._others_ask() and mapped(HIP, ASCEND):
-            return True
-        return self._asks("CUDA_LAUNCH_BLOCKING") and not mapped(HIP, ASCEND)
+        """Whether launches block; before the first context, whether they would."""
+        if self._set_when_read is False:
+            return False
+        asks = self._asks("CUDA_LAUNCH_BLOCKING")
+        if not cuda_started():
+            return self._others_ask() if (asks or self._others_ask()) and mapped(HIP, ASCEND) else asks
+        cards = cards_with_context()
+        if self._set_when_read is None or cards - self._cards - {None} or (cards and not self._cards):
+            self._set_when_read = asks
+        self._cards |= cards
+        return self._set_when_read and (asks or bool(self._cards))
 
     def close(self) -> None:
-        for name, wrapper in self._wrappers.items():
-            if getattr(os, name) is wrapper:
-                setattr(os, name, self._originals[name])
+        self._watching = False
 
-    def _watching(self, change: Callable[..., None]) -> Callable[..., None]:
-        @wraps(change)
-        def watched(name: Any, /, *value: Any) -> None:
-            if name in _NAMES:
-                self.touched = True
-                self.in_force()
-            change(name, *value)
-
-        return watched
+    def _before_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event in ("os.putenv", "os.unsetenv") and self._watching and arguments[0] in _NAMES:
+            self.touched = True
+            self.in_force()  # Notes what the driver has read of the old value.
 
     def _others_ask(self) -> bool:
         return (

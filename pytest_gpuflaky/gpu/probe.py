@@ -32,6 +32,13 @@ class Ruin(NamedTuple):
     """The card, where the driver can still say."""
 
 
+class GpuUse(NamedTuple):
+    sees_card: bool = False
+    """Whether this process has started the driver, and the driver shows it a card."""
+    had_context: bool = False
+    """Whether it has a context, or had one at an earlier check. Work that ran on the CPU leaves none."""
+
+
 def driver_loaded() -> bool:
     return loaded_cuda_driver() is not None or mapped(HIP, ASCEND)
 
@@ -48,6 +55,27 @@ def cuda_started() -> bool:
     if not hasattr(cuda, "cuDeviceGetCount"):
         return True
     return cuda.cuDeviceGetCount(byref(c_int())) not in (_NOT_INITIALIZED, _STUB_LIBRARY)
+
+
+def cards_with_context() -> set[int | None]:
+    """CUDA's numbers for them. None stands for a current context that can no longer name its card."""
+    cuda = loaded_cuda_driver()
+    return _Contexts(cuda).cards_with_context() if cuda and _can_be_probed(cuda) else set()
+
+
+def why_no_usable_card() -> str | None:
+    """None if a context can be made now. This starts CUDA, so it is for a process that then ends."""
+    try:
+        cuda = CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return "no NVIDIA driver is installed"
+    code = cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(byref(c_void_p()), 0)
+    if not code:
+        cuda.cuDevicePrimaryCtxRelease_v2(0)
+        return None
+    from pytest_gpuflaky.errors import error_from_code
+
+    return f"the driver answers {error_from_code(code).label}"
 
 
 class ContextProbe:
@@ -68,6 +96,10 @@ class ContextProbe:
         contexts = self._contexts or self._find_driver()
         return contexts.cards() if contexts else ()
 
+    def gpu_use(self) -> GpuUse:
+        contexts = self._contexts or self._find_driver()
+        return contexts.gpu_use() if contexts else GpuUse()
+
     def _find_driver(self) -> "_Contexts | None":
         if self._count_loads:
             loads = self._count_loads()
@@ -75,7 +107,7 @@ class ContextProbe:
                 return None
             self._loads = loads
         cuda = loaded_cuda_driver()
-        if cuda is not None and all(hasattr(cuda, name) for name in _REQUIRED):
+        if cuda is not None and _can_be_probed(cuda):
             self._contexts = _Contexts(cuda)
             self.check = self._contexts.check
         return self._contexts
@@ -132,10 +164,23 @@ class _Contexts:
         return self._check_current(devices) if current and not current_is_primary else None
 
     def cards(self) -> tuple[str, ...]:
-        if not self._cuda.cuDeviceGetCount(self._to_number):
-            self._used.update(filter(self._is_active, range(self._number.value)))
-            self._current_device()
+        self.cards_with_context()
         return tuple(filter(None, map(self._uuid, sorted(self._used))))
+
+    def gpu_use(self) -> GpuUse:
+        if not self._count_cards():
+            return GpuUse()
+        return GpuUse(True, bool(self.cards_with_context() or self._used))
+
+    def cards_with_context(self) -> set[int | None]:
+        active = set(filter(self._is_active, range(self._count_cards())))
+        self._used |= active
+        if self._get_current(self._to_context) or not self._context.value:
+            return {*active}
+        return {*active, self._current_device()}
+
+    def _count_cards(self) -> int:
+        return 0 if self._cuda.cuDeviceGetCount(self._to_number) else self._number.value
 
     def _is_active(self, device: int) -> bool:
         failed = self._cuda.cuDevicePrimaryCtxGetState(device, self._to_flags, self._to_number)
@@ -232,6 +277,10 @@ class _Contexts:
             return None
         digits = buffer.raw.hex()
         return f"GPU-{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
+
+
+def _can_be_probed(cuda: CDLL) -> bool:
+    return all(hasattr(cuda, name) for name in _REQUIRED)
 
 
 def _runtime_revives_context() -> bool:

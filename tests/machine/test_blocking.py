@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 WATCH = """
-    import os, ctypes
+    import contextlib, ctypes, os
     from unittest import mock
     from pytest_gpuflaky.gpu.blocking import BLOCKING_VARIABLES, BlockingWatch
 
@@ -13,6 +13,9 @@ WATCH = """
 STEPS = {
     "load": "import simframe as gpu",
     "start": "import simframe as gpu; gpu.is_available()",
+    "context": "import simframe as gpu; gpu.run()",
+    "second": "ctypes.CDLL('libcuda.so.1').cuDevicePrimaryCtxRetain(ctypes.byref(ctypes.c_void_p()), 1)",
+    "fault": "with contextlib.suppress(OSError): gpu.run('fault_709')",
     "ask": "watch.in_force()",
     "on": "os.environ[NAME] = '1'",
     "off": "os.environ[NAME] = '0'",
@@ -32,12 +35,15 @@ STEPS = {
         ("1", "start", True, False),
         ("true", "start", False, False),
         ("1", "load ask off start", False, True),
-        ("1", "start delete", True, True),
+        ("1", "context delete", True, True),
         ("1", "delete start on", False, True),
         ("1", "putenv start", False, True),
         ("1", "native start", False, False),
         ("1", "patch start unpatch", False, True),
-        (None, "on start delete", True, True),
+        (None, "on context delete", True, True),
+        ("1", "context off fault", True, True),
+        ("1", "start off on context", True, True),
+        (None, "start on context", False, True),
         (None, "start on", False, True),
         (None, "on", True, True),
     ],
@@ -46,6 +52,14 @@ def test_agrees_with_the_driver(script, initial, steps, in_force, touched):
     verdict = "seen = watch.in_force(); import simframe as gpu; print((seen, gpu.blocking(), watch.touched))"
     found = script(WATCH, *map(STEPS.get, steps.split()), verdict, CUDA_LAUNCH_BLOCKING=initial)
     assert found == (in_force, in_force, touched)
+
+
+@pytest.mark.parametrize(
+    "steps", ["start delete", "start off context on", "start off fault on", "context off second on"]
+)
+def test_a_context_made_without_the_variable_may_not_block(script, steps):
+    code = WATCH, *map(STEPS.get, steps.split()), "print(watch.in_force())"
+    assert script(*code, CUDA_LAUNCH_BLOCKING=1, SIMGPU_COUNT=2) is False
 
 
 @pytest.mark.parametrize(
@@ -63,6 +77,22 @@ def test_other_stacks_have_their_own_variable(script, simulated_driver, tmp_path
     assert script(WATCH, code, **{variable: 1}) == (True, True, True, "1")
 
 
-def test_closing_restores_the_os_module(script):
-    code = "import posix; watch.close(); print((os.putenv is posix.putenv, os.unsetenv is posix.unsetenv))"
-    assert script(WATCH, code) == (True, True)
+def test_installs_nothing_until_it_is_asked_to_watch(script):
+    code = """
+        import os, posix, sys
+        from pytest_gpuflaky.gpu.blocking import BlockingWatch
+        import simframe as gpu
+
+        hooks = []
+        sys.addaudithook(lambda event, _: event == "sys.addaudithook" and hooks.append(event))
+        watch = BlockingWatch(watch_changes=False)
+        os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
+        gpu.run()
+        watch.in_force()
+        del os.environ["CUDA_LAUNCH_BLOCKING"]
+        unwatched = len(hooks), watch.touched, watch.in_force()
+        watch.watch_changes()
+        os.environ["CUDA_LAUNCH_BLOCKING"] = "0"
+        print((unwatched, (len(hooks), watch.touched), os.putenv is posix.putenv))
+    """
+    assert script(code) == ((0, False, True), (1, True), True)
