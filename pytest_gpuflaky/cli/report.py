@@ -13,7 +13,7 @@ from pytest_gpuflaky.cli.project import history_option, registry_option, setting
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.records.history import find_records, read_records
 from pytest_gpuflaky.settings import Settings
-from pytest_gpuflaky.text import json_text, plain_line
+from pytest_gpuflaky.text import plain_line
 
 if TYPE_CHECKING:
     from pytest_gpuflaky.report.model import Report
@@ -49,6 +49,8 @@ def report_command(
 
     Reads the history, or the given records and folders of records.
     """
+    from pytest_gpuflaky.report.formats import render
+
     settings = settings_for_reading(registry, history)
     files = find_records(records or filter(None, [settings.history]))
     sources = (path for path in (*records, settings.registry) if os.path.isfile(path))
@@ -62,7 +64,7 @@ def report_command(
     if records and report.problems and not report.runs:
         raise InputError("None of the given files is a run record that can be read.")
     format_name = format_name or FORMAT_BY_SUFFIX.get(output.suffix.lower() if output else "", "text")
-    content = _render(report, format_name).encode("utf-8")
+    content = render(report, format_name).encode("utf-8")
     if output is None or str(output) == "-":
         click.echo(content, nl=False)
         return
@@ -93,16 +95,3 @@ def _build(files: list[Path], settings: Settings) -> "Report":
     for problem in problems:
         click.echo(plain_line(f"Passed over: {problem}"), err=True)
     return report
-
-
-def _render(report: "Report", format_name: str) -> str:
-    if format_name == "json":
-        return json_text(report) + "\n"
-    if format_name == "html":
-        from pytest_gpuflaky.report.html import as_html
-
-        return as_html(report)
-    from pytest_gpuflaky.report.document import as_markdown, as_text
-    from pytest_gpuflaky.report.outline import outline
-
-    return (as_markdown if format_name == "markdown" else as_text)(outline(report))
