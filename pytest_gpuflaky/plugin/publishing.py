@@ -13,8 +13,7 @@ import pytest
 from pytest_gpuflaky.compat import pytest_private
 from pytest_gpuflaky.records.model import Notice, RunRecord
 from pytest_gpuflaky.records.redaction import Redactor
-from pytest_gpuflaky.records.retention import mentions_quarantine, prune
-from pytest_gpuflaky.records.writing import store_record, write_record
+from pytest_gpuflaky.records.writing import mentions_quarantine, prune, store_record, write_record
 from pytest_gpuflaky.settings import Settings
 
 

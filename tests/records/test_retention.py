@@ -5,8 +5,7 @@ import pytest
 from report.histories import NOW, quarantined, run
 
 from pytest_gpuflaky.records.history import load_records
-from pytest_gpuflaky.records.retention import prune
-from pytest_gpuflaky.records.writing import store_record
+from pytest_gpuflaky.records.writing import prune, store_record
 from pytest_gpuflaky.report.evidence import needed_for_release
 
 TODAY = NOW.date()
