@@ -24,6 +24,7 @@ OUTCOME_LETTERS: dict[Outcome, str] = {
 
 Verdict = Literal["hardware", "environment", "broken", "polluter", "race", "victim", "flaky", "inconclusive"]
 Standing = Literal["new", "failing-on-main", "known-flake"]
+FailureKind = Literal["gpu", "mismatch", "crash", "other"]
 Rung = Literal["first", "blocking", "plain"]
 Ending = Literal["finished", "crashed", "timed_out", "never_ran"]
 Evidence = Literal["exception", "output", "probe"]
@@ -78,6 +79,8 @@ class Attempt:
     """That rank's machine."""
     other_ranks: str = ""
     """What became of the others, in a line."""
+    phase: Literal["setup", "call", "teardown"] = "call"
+    """Where it first failed."""
 
 
 def card_is_at_fault(attempt: Attempt) -> bool:
@@ -150,12 +153,15 @@ class Failure:
     signature: str
     """Equal for failures with one cause. It holds no numbers or addresses."""
     standing: Standing = "new"
-    kind: Literal["gpu", "mismatch", "crash", "other"] = "other"
+    kind: FailureKind = "other"
     miss: float | None = None
     """For a numerical mismatch that could be measured, its worst element as a multiple of the tolerance."""
     message: str = ""
     traceback: str = ""
+    """Where very many tests fail, only the first have a message and a traceback."""
     worker: str | None = None
+    grounds: str = ""
+    """What the history shows for `standing`, in words. Empty where there was no history to judge by."""
 
 
 @dataclass(frozen=True)
