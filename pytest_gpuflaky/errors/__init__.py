@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from pytest_gpuflaky.errors.model import GpuError
+from pytest_gpuflaky.errors.model import GpuError, Quotation, spoils_process
 
 if TYPE_CHECKING:
     from pytest_gpuflaky.errors.classifier import (
@@ -12,10 +12,23 @@ if TYPE_CHECKING:
         classify_last_words,
         classify_output,
         error_from_code,
+        errors_in_output,
+        quote_output,
         root_cause,
     )
 
-__all__ = ["GpuError", "classify", "classify_last_words", "classify_output", "error_from_code", "root_cause"]
+__all__ = [
+    "GpuError",
+    "Quotation",
+    "classify",
+    "classify_last_words",
+    "classify_output",
+    "error_from_code",
+    "errors_in_output",
+    "quote_output",
+    "root_cause",
+    "spoils_process",
+]
 
 
 def __getattr__(name: str) -> object:

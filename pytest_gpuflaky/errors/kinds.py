@@ -42,6 +42,7 @@ _NAMED = (
     Kind("GPU_VERSION_MISMATCH", "setup", "the driver and its libraries do not match", permanent=True),
     Kind("GPU_CODE_MISMATCH", "setup", "the code was not built for this GPU", permanent=True),
     Kind("GPU_INVALID_USE", "usage", "the runtime refused an argument or a call"),
+    Kind("GPU_CAPTURE_FAILED", "usage", "the capture of a CUDA graph failed, now or earlier in this process"),
     Kind("GPU_OUT_OF_RESOURCES", "usage", "the kernel needs more registers or shared memory than there are"),
     Kind("NCCL_ERROR", "collective", "an NCCL or RCCL call failed"),
     Kind("COLLECTIVE_TIMEOUT", "collective", "a collective operation did not finish in time"),

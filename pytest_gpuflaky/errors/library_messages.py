@@ -51,7 +51,14 @@ PYTORCH = (
     Rule("cuda unknown error", 999),
     Rule("is only supported with gpus, no gpus found", "GPU_NOT_FOUND"),
     Rule("cuda call failed lazily at initialization", "GPU_INIT_FAILED"),
-    Rule("during cuda graph capture", "GPU_INVALID_USE", after="runtimeerror: (?:cannot|attempt)"),
+    Rule("during cuda graph capture", "GPU_CAPTURE_FAILED", after="runtimeerror: (?:cannot|attempt)"),
+    Rule(r"captures_underway[^\n]{0,40}internal assert failed", "GPU_CAPTURE_FAILED"),
+    Rule("offset increment outside graph capture", "GPU_CAPTURE_FAILED"),
+    Rule("cuda generator not in capture mode", "GPU_CAPTURE_FAILED"),
+    Rule("during capturing stage", "GPU_CAPTURE_FAILED", after="cannot "),
+    Rule("allocatetopool: (?:already|not currently) recording", "GPU_CAPTURE_FAILED"),
+    Rule("capture must end on the same stream", "GPU_CAPTURE_FAILED"),
+    Rule("capture cuda graph failed", "GPU_CAPTURE_FAILED"),
     Rule("cublas runtime error : resource allocation failed", "GPU_OUT_OF_MEMORY"),
     Rule("acceleratorerror: (?:cuda|hip) error", "GPU_KERNEL_FAILED"),
     Rule("cuda driver initialization failed", "GPU_INIT_FAILED"),
@@ -62,6 +69,10 @@ PYTORCH = (
     Rule("no execution plans support the graph", "CUDNN_ERROR"),
     Rule("cudnn frontend error", "CUDNN_ERROR"),
     Rule("cudnn version incompatibility", "GPU_VERSION_MISMATCH"),
+    # The allocator asks NVML who holds the card only to word an out-of-memory error, and MIG refuses to say.
+    Rule(
+        r"nvml_success == (?:r internal assert failed|[^\n]{0,240}cudacachingallocator)", "GPU_OUT_OF_MEMORY"
+    ),
     Rule(r"nvml_success == [^\n]{0,80}internal assert failed", "GPU_INIT_FAILED"),
 )
 PADDLE = (
@@ -119,7 +130,7 @@ PYTHON_KERNEL_LIBRARIES = (
     Rule(r"active drivers \(\[\]\)\. there should only be one", "GPU_NOT_FOUND"),
     Rule(r"failed to allocate \d+ bytes (?:on device '?|with )cuda", 2),
     Rule("warp cuda error: [a-z]", "GPU_KERNEL_FAILED"),
-    Rule("cuda graph capture failed", "GPU_INVALID_USE"),
+    Rule("cuda graph capture failed", "GPU_CAPTURE_FAILED"),
     Rule(r"error launching kernel: \S+ on device cuda", "GPU_KERNEL_FAILED"),
 )
 RAPIDS_AND_INFERENCE = (
@@ -131,6 +142,12 @@ RAPIDS_AND_INFERENCE = (
     Rule("rmm_error_out_of_memory", 2),
     Rule("on startup is less than desired gpu memory utilization", "GPU_OUT_OF_MEMORY"),
     Rule("no available memory for the cache blocks", "GPU_OUT_OF_MEMORY"),
+    Rule("larger than the available kv cache memory", "GPU_OUT_OF_MEMORY"),
+    Rule("number of tokens that can be stored in kv cache", "GPU_OUT_OF_MEMORY", after="larger than"),
+    Rule(r"not enough memory(?:\. please try to increase --mem-fraction| to handle \d)", "GPU_OUT_OF_MEMORY"),
+    Rule("some gpus may be occupied by other processes", "GPU_OUT_OF_MEMORY", after="error"),
+    Rule(r"error in memory profiling\. initial free memory", "GPU_OUT_OF_MEMORY"),
+    Rule("insufficient gpu memory error", "GPU_OUT_OF_MEMORY"),
     Rule(r"memory allocation error on worker", 2),
     Rule("no visible gpu is found", "GPU_NOT_FOUND", after="error|check failed"),
     Rule(
@@ -290,7 +307,8 @@ NVIDIA_DRIVER = (
     Rule("nvidia-smi has failed because it couldn't communicate", "GPU_NOT_FOUND"),
     Rule(r"invalid __(?:global|shared|local)__ \S+ of size", 700),
     Rule(r"received signal cuda_exception_\d", "GPU_KERNEL_FAILED"),
-    Rule("cuda exception: (?:warp|lane|device) ", "GPU_KERNEL_FAILED"),
+    Rule("cuda exception: ((?:warp|lane|device|cluster) [a-z -]{1,40})", statuses.device_exception),
+    Rule(r"exception of type cudbg_exception_(\w{1,60})", statuses.device_exception, Evidence.DESCRIPTION),
     Rule("barrier error detected", "GPU_BARRIER_ERROR", after="========="),
 )
 ROCM = (

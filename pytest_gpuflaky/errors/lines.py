@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pytest_gpuflaky.errors import mentions
 from pytest_gpuflaky.errors.custom import CustomPattern
 from pytest_gpuflaky.errors.kinds import Kind
-from pytest_gpuflaky.errors.model import GpuError
+from pytest_gpuflaky.errors.model import GpuError, spoils_process
 from pytest_gpuflaky.errors.rules import Evidence, Rule
 
 MESSAGE_LENGTH = 240
@@ -51,7 +51,7 @@ def distance_from_cause(error: GpuError | Kind) -> tuple[int, bool]:
     """Sorts the likeliest root cause first: a fault explains the library error that follows it."""
     if error.name in _CONSEQUENCES:
         return len(_CATEGORY_ORDER), False
-    return _CATEGORY_ORDER.index(error.category), not error.sticky
+    return _CATEGORY_ORDER.index(error.category), not (error.sticky or spoils_process(error))
 
 
 def outlasts_handling(error: GpuError | Kind) -> bool:

@@ -1,7 +1,10 @@
 """What the rest of the package knows about one GPU error."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from pytest_gpuflaky.errors.kinds import Kind
 
 Category = Literal["fault", "memory", "hardware", "setup", "collective", "library", "usage"]
 
@@ -32,3 +35,18 @@ class GpuError:
     @property
     def breaks_memory_safety(self) -> bool:
         return self.code in (700, 710, 714, 715, 716, 717, 718)
+
+
+class Quotation(NamedTuple):
+    """A GPU error in what a test's processes wrote."""
+
+    error: GpuError
+    speaker: str | None
+    """Who wrote it, where the output says: "Core pid=7", "rank 1", "Process SpawnProcess-1"."""
+    text: str
+    """Its traceback, or the lines around it."""
+
+
+def spoils_process(error: "GpuError | Kind") -> bool:
+    """Whether a stream capture failed. The context survives, but the framework believes it still captures."""
+    return error.code in range(900, 909) or error.code == 918 or error.name == "GPU_CAPTURE_FAILED"

@@ -1,100 +1,186 @@
-"""Judge a process's output, where a program may print an error that it then survives."""
+"""Judge the output of a test's processes, where a program may print an error that it then survives."""
 
 import re
 from bisect import bisect_left
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from pytest_gpuflaky.errors import mentions
 from pytest_gpuflaky.errors.lines import Finding, outlasts_handling
+from pytest_gpuflaky.errors.scanning import without_colour
 
 _FATAL = (
-    r"what\(\):|terminate called|check failed|fatal|abort(?:ing|ed)|panic|gpuassert|watchdog"
-    r"|(?:^|[ \[])f\d{0,4} "  # glog's level
+    r"what\(\):|terminate called|terminating (?:due to|with) uncaught|check failed|fatal|abort(?:ing|ed)"
+    r"|panic|gpuassert|watchdog|(?:^|[ \[])f\d{0,4} "  # glog's level
 )
-# TensorFlow logs the last two as errors, and then goes on without the GPU or with less memory.
-_CALM = (
-    r"\b(?:info|debug|(?<!nccl )warn|warning|note|caught)\b|(?:^|[:\]] |\[)[iw]\d{0,4}[ \]]"
-    r"|failed call to cuinit|failed to allocate .{1,60} from device"
-)
-_TRACEBACK = "traceback (most recent call last)"
+_CALM_LEVEL = r"\b(?:info|debug|(?<!nccl )warn|warning|note)\b|(?:^|[:\]] |\[|:\[)[iw]\d{0,4}[ \]]"
+_ERROR_LEVEL = r"\b(?:ERROR|CRITICAL|SEVERE)\b|(?:^|[:\]] |\[)E\d{0,4}[ \]]|(?i:[\[\"=]error[\]\" ])"
+# TensorFlow logs these as errors, and then goes on without the GPU or with less memory.
+_SURVIVED = r"failed call to cuinit|failed to allocate .{1,60} from device|\[rmm\]"
+# A test tells of an error that it provoked. pytest's log format names the file that logged.
+_FROM_THE_TEST = r"\bexpected\b|\b(?:test_\w+|\w+_test|conftest)\.py:\d+ "
+_GIVES_UP = r"\bfailed\b|\bdied\b|\bcrashed\b|\bexiting\b|\.(?:cuh?|cpp|cc|c|h|hpp)[:( ]+\d"
+_TRACEBACK = "Traceback (most recent call last)"
 # The traceback of an exception that nobody caught starts in one of these frames.
-_OUTERMOST = ("in <module>", "in _run_module_as_main", "in _bootstrap", "in _bootstrap_inner")
-_OTHER_PROCESS = r"\[rank\d+\]|pid=\d"
+_OUTERMOST = ("<module>", "_run_module_as_main", "_bootstrap", "_bootstrap_inner")
+# What PyTorch adds to each CUDA error.
+_STOCK_ADVICE = ("errors might be asynchronously", "for debugging consider", "compile with `", "search for `")
 # Python's fault handler writes every thread's stack after the last words.
-_STACK_DUMP = "fatal python error"
+_STACK_DUMP = "Fatal Python error"
+_NAMED_IN_A_PREFIX = (
+    r"\(([^()]{0,60}pid=\d[^()]{0,40})\)"
+    r"|(?:\[(?i:rank|default) ?|\[\d+,(?=\d+\]<))(?P<rank>\d+)\]"
+    r"|\[((?i:[\w-]{0,20}(?:worker|engine|server|process|replica|node)[\w -]{0,20}))\]"
+    r"|^([\w.-]{1,40}) +\| "
+)
+_NAMED_IN_A_HEADING = r"(Process [\w:-]{1,60}?)(?::$| terminated with| exited with)|(worker process \d+)"
 _LAST_LINES = 8
-_LONGEST_TRACEBACK = 400
-_TAIL_SIZE = 1 << 20
+_LONGEST_TRACEBACK = 2000
+_LONGEST_MESSAGE = 40
+_QUOTED_LINES, _QUOTED_CHARACTERS = 60, 400
+
+
+@dataclass
+class _Traceback:
+    """Lines are given by their indexes, since other processes may have written in between."""
+
+    speaker: str | None
+    heading: str
+    """The line before it."""
+    frames: list[int] = field(default_factory=list)
+    message: list[int] = field(default_factory=list)
+    first_function: str = ""
 
 
 class Output:
-    """Each method takes a finding and the number of its line. Context is read only in the tail."""
+    """The methods take a finding and the number of its line."""
 
     def __init__(self, text: str) -> None:
         self._text = text
+        self._tracebacks: dict[int, _Traceback] = {}
 
-    def is_fatal(self, number: int, finding: Finding) -> bool:
-        """Whether the process that printed this cannot have gone on using the GPU."""
-        fatal, exception, calm = _tone(finding.line)
-        if fatal:
+    def counts(self, number: int, finding: Finding) -> bool:
+        """Whether the error ended the process that printed it, or the work that it was asked for."""
+        index, line, ruinous = number - 1, finding.line, outlasts_handling(finding.error)
+        if re.search(_FATAL, line):
             return True
-        if not exception and (calm or not outlasts_handling(finding.error)):
+        if _is_calm(line) or re.search(_FROM_THE_TEST, line):
             return False
-        index = number - self._first_number
-        if index < 0:
-            return outlasts_handling(finding.error)
+        if traceback := self._traceback_of(index):
+            return self._traceback_counts(traceback, index, ruinous)
         if self._went_on(index):
             return False
-        uncaught = self._uncaught(index) if exception else None
-        if uncaught is None or (not uncaught and re.search(_OTHER_PROCESS, finding.line)):
-            return outlasts_handling(finding.error)
-        return uncaught
+        if ruinous or re.search(_ERROR_LEVEL, self._lines[index][:200]):
+            return True
+        if mentions.exception_named(mentions.statement_of(line)) and _speaker(self._lines[index]):
+            return True
+        return index >= self._start_of_last_words and bool(re.search(_GIVES_UP, line))
 
     def explains_death(self, number: int, finding: Finding) -> bool:
-        if finding.error.sticky or self.is_fatal(number, finding):
+        if finding.error.sticky or self.counts(number, finding):
             return True
-        index = number - self._first_number
-        _, exception, calm = _tone(finding.line)
-        if index < self._start_of_last_words or calm or self._went_on(index):
+        index = number - 1
+        if index < self._start_of_last_words or _is_calm(finding.line) or self._went_on(index):
             return False
-        return outlasts_handling(finding.error) or not exception or self._uncaught(index) is not False
+        return outlasts_handling(finding.error) or not self._traceback_of(index)
+
+    def quote(self, number: int) -> tuple[str | None, str]:
+        """Who wrote this line, and the traceback or the few lines to which it belongs."""
+        index = number - 1
+        if traceback := self._traceback_of(index):
+            speaker, shown = traceback.speaker, [*traceback.frames, *traceback.message]
+            shown = shown[: shown.index(index) + _LAST_LINES]
+        else:
+            speaker = _speaker(self._lines[index])
+            near = range(max(0, index - _LAST_LINES // 2), min(len(self._lines), index + _LAST_LINES))
+            shown = [each for each in near if not speaker or _speaker(self._lines[each]) == speaker]
+        lines = [self._lines[each] for each in shown]
+        if len(lines) > _QUOTED_LINES:
+            lines[1 : 2 - _QUOTED_LINES] = ["..."]
+        cut = (line[:_QUOTED_CHARACTERS] + "..." * (len(line) > _QUOTED_CHARACTERS) for line in lines)
+        return speaker, "\n".join(cut).strip("\n")
+
+    def _traceback_counts(self, traceback: _Traceback, index: int, ruinous: bool) -> bool:
+        if traceback.first_function in _OUTERMOST:
+            # A script may also catch an error at its top level.
+            return ruinous or traceback.first_function != "<module>" or not self._went_on(index)
+        if traceback.first_function.startswith("test") and not traceback.speaker:
+            return False
+        heading = traceback.heading.lower()
+        excused = _is_calm(heading) or mentions.says_it_went_on(heading) or "exception ignored" in heading
+        return not (self._went_on(index) or re.search(r"\bexpected\b", heading) or (excused and not ruinous))
+
+    def _went_on(self, index: int) -> bool:
+        speaker = _speaker(self._lines[index])
+        later = [line for line in self._lines[index + 1 : index + _LAST_LINES] if _speaker(line) == speaker]
+        said = [line for line in map(str.lower, later) if line and not any(map(line.count, _STOCK_ADVICE))]
+        return any(map(mentions.says_it_went_on, said[:2]))
 
     @cached_property
     def _lines(self) -> list[str]:
-        return self._text[-_TAIL_SIZE:].lower().split("\n")
-
-    @cached_property
-    def _first_number(self) -> int:
-        return self._text.count("\n") + 2 - len(self._lines)
+        # A progress bar redraws its line, of which only the last state shows.
+        return [line.rstrip().rpartition("\r")[2] for line in without_colour(self._text).split("\n")]
 
     @cached_property
     def _start_of_last_words(self) -> int:
         end = next((index for index, line in enumerate(self._lines) if _STACK_DUMP in line), len(self._lines))
-        spoken = [index for index in range(end) if self._lines[index].strip()]
+        spoken = [index for index in range(end) if self._lines[index]]
         return spoken[-_LAST_LINES:][0] if spoken else 0
 
     @cached_property
-    def _tracebacks(self) -> list[int]:
-        return [index for index, line in enumerate(self._lines) if _TRACEBACK in line]
+    def _starts(self) -> list[int]:
+        return [index for index, line in enumerate(self._lines) if _TRACEBACK in line and "C++ " not in line]
 
-    def _uncaught(self, index: int) -> bool | None:
-        """Whether nobody caught the exception on this line; None if it has no traceback."""
-        position = bisect_left(self._tracebacks, index)
-        start = self._tracebacks[position - 1] if position else None
-        if start is None or index - start > _LONGEST_TRACEBACK:
-            return None
-        frame = self._lines[start + 1].rstrip()
-        if frame.endswith(_OUTERMOST) or ", in " not in frame:
-            return True
-        return any("was the direct cause" in line for line in self._lines[index + 1 : index + _LAST_LINES])
+    def _traceback_of(self, index: int) -> _Traceback | None:
+        """The traceback in whose message this line is. Several processes may be writing theirs at once."""
+        position = bisect_left(self._starts, index)
+        for start in reversed(self._starts[max(0, position - _LAST_LINES) : position]):
+            if start not in self._tracebacks:
+                self._tracebacks[start] = self._read_traceback(start)
+            if index in self._tracebacks[start].message:
+                return self._tracebacks[start]
+        return None
 
-    def _went_on(self, index: int) -> bool:
-        return any(map(mentions.says_it_went_on, self._lines[index + 1 : index + 3]))
+    def _read_traceback(self, start: int) -> _Traceback:
+        # Whatever stands before the first line stands before the others too, but for its numbers.
+        prefix = re.split(f"(?:Original |Exception Group )?{re.escape(_TRACEBACK)}", self._lines[start])[0]
+        shape, voice = re.sub(r"\d+", "0", prefix).replace("+", "|"), _speaker(prefix)
+        heading = self._lines[start - 1] if start else ""
+        named = re.search(_NAMED_IN_A_HEADING, heading[-200:])
+        traceback = _Traceback(voice or (named and (named[1] or named[2])), heading, [start])
+        room = _LAST_LINES
+        for index in range(start + 1, min(len(self._lines), start + _LONGEST_TRACEBACK)):
+            line = re.sub(r"\d+", "0", self._lines[index][:_QUOTED_CHARACTERS])
+            if _speaker(self._lines[index]) != voice:
+                continue
+            body = line.removeprefix(shape)
+            if len(traceback.message) == room or (traceback.message and _TRACEBACK in body):
+                break
+            if traceback.message or not body.startswith(" "):
+                room = room if traceback.message else _lines_in_message(body)
+                traceback.message.append(index)
+            else:
+                traceback.frames.append(index)
+                if not traceback.first_function:
+                    traceback.first_function = self._lines[index].rpartition(", in ")[2]
+        return traceback
 
 
-@lru_cache(maxsize=256)
-def _tone(line: str) -> tuple[bool, bool, bool]:
-    """Whether the line is that of a dying program, names an exception, and is logged below error level."""
-    exception = bool(mentions.exception_named(mentions.statement_of(line)))
-    calm = not exception and bool(re.search(_CALM, line))
-    return bool(re.search(_FATAL, line)), exception, calm
+def _lines_in_message(first: str) -> int:
+    """Nothing marks the end of an exception's message. Paddle and XLA name the error far into theirs."""
+    if first.endswith(":"):
+        return _LONGEST_MESSAGE
+    return _LAST_LINES if re.match(r"RuntimeError|OSError|Exception|\w+\.", first) else 1
+
+
+def _is_calm(line: str) -> bool:
+    """Whether the line is logged below the level of an error. A message's own words set no level."""
+    before_message = re.split(r"\w(?:error|exception): ", line, maxsplit=1)[0]
+    return bool(re.search(_CALM_LEVEL, before_message) or re.search(_SURVIVED, line))
+
+
+def _speaker(line: str) -> str | None:
+    found = re.search(_NAMED_IN_A_PREFIX, line[:160])
+    if not found:
+        return None
+    return f"rank {found['rank']}" if found["rank"] else found[found.lastindex or 0]

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, compress, count
 from math import inf
 
-from pytest_gpuflaky.errors import tracebacks
+from pytest_gpuflaky.errors import core_dumps, tracebacks
 from pytest_gpuflaky.errors.cuda_messages import CUDA_RULES
 from pytest_gpuflaky.errors.custom import CustomPattern
 from pytest_gpuflaky.errors.library_messages import LIBRARY_RULES
@@ -25,6 +25,7 @@ BLOCK_SIZE = 1 << 18
 _PIECE, _OVERLAP, _HEAD = 4000, 500, 100
 _CACHED_CHARACTERS = 1 << 22
 CLOSE_READINGS = 20_000
+_CORE_DUMP_LINES = 60
 _COLOUR = r"(?:\x1b|\^\[|␛)\[[\d;?]{0,30}[A-Za-z]"
 _MASK_DIGITS = bytes.maketrans(b"123456789", b"0" * 9)
 _ONLY_LETTERS = bytes(byte if 97 <= byte <= 122 else 32 for byte in range(256))
@@ -32,6 +33,10 @@ _ONLY_LETTERS = bytes(byte if 97 <= byte <= 122 else 32 for byte in range(256))
 
 def blocks_of(text: str) -> Iterator[str]:
     return (text[start : start + BLOCK_SIZE] for start in range(0, len(text), BLOCK_SIZE))
+
+
+def without_colour(text: str) -> str:
+    return re.sub(_COLOUR, "", text) if "\x1b" in text or "^[" in text or "␛" in text else text
 
 
 def scan(
@@ -69,9 +74,7 @@ def _lines_in(blocks: Iterable[str]) -> Iterator[tuple[list[str], Sequence[int]]
 
 
 def _split(text: str, first_number: int) -> tuple[list[str], Sequence[int]]:
-    if "\x1b" in text or "^[" in text or "␛" in text:
-        text = re.sub(_COLOUR, "", text)
-    text = text.replace("\r\n", "\n").replace("\ufeff", "").removesuffix("\r")
+    text = without_colour(text).replace("\r\n", "\n").replace("\ufeff", "").removesuffix("\r")
     lines = tracebacks.with_thrown_types(text).split("\n")
     if "\r" not in text and max(map(len, lines)) <= _PIECE:
         return lines, range(first_number, first_number + len(lines))
@@ -111,6 +114,9 @@ class _Reader:
             raised = handled.get(index)
             if raised and (raised == "assertionerror" or not outlasts_handling(finding.error)):
                 continue
+            if "cudbg_exception_" in finding.line:
+                error = core_dumps.with_kernel(finding.error, lines[index + 1 : index + _CORE_DUMP_LINES])
+                finding = finding._replace(error=error)
             if index not in quoted:
                 yield index, finding
 

@@ -54,6 +54,16 @@ _LEVEL_ZERO_CODES = {
     "78000001": "GPU_INIT_FAILED",
     "7ffffffe": "GPU_KERNEL_FAILED",
 }
+# Words in the names of cudadebugger.h's exceptions, and the error that a call would have returned.
+_DEVICE_EXCEPTIONS = {
+    "illegal_instr": 715, "address_space": 717, "misaligned_address": 716, "_pc": 718, "stack": 714,
+    "assert": 710, "tmem_leak": 721, "_addr": 700, "mmu_fault": 700,
+}  # fmt: skip
+
+
+def device_exception(name: str) -> Kind | None:
+    name = re.sub("[ -]", "_", name)
+    return BY_CODE[next((code for word, code in _DEVICE_EXCEPTIONS.items() if word in name), 719)]
 
 
 def cuda_name(name: str) -> Kind | None:

@@ -2,7 +2,14 @@
 
 import pytest
 
-from pytest_gpuflaky.errors import classify_last_words, classify_output
+from pytest_gpuflaky.errors import (
+    classify,
+    classify_last_words,
+    classify_output,
+    errors_in_output,
+    quote_output,
+    spoils_process,
+)
 
 FAULT = "CUDA error: an illegal memory access was encountered"
 MEMORY = "torch.OutOfMemoryError: CUDA out of memory."
@@ -45,7 +52,8 @@ def traceback(frame, last_line, prefix=""):
         ("E a.cc:1] failed call to cuInit: CUDA_ERROR_UNKNOWN: unknown error\n", None, None),
         ("E a.cc:1] failed to allocate 8G from device: CUDA_ERROR_OUT_OF_MEMORY\n", None, None),
         # Not fatal in itself, but nothing followed.
-        (f"{CHATTER}cudaMalloc failed: out of memory\n{STACK_DUMP}", None, 2),
+        (f"{CHATTER}cudaMalloc failed: out of memory\n{STACK_DUMP}", 2, 2),
+        (f"{CHATTER}CUDA error: out of memory\n{STACK_DUMP}", None, 2),
         (f"cudaMalloc failed: out of memory\n{CHATTER}{STACK_DUMP}", None, None),
         ("", None, None),
     ],
@@ -57,3 +65,154 @@ def test_output(text, in_output, in_last_words):
 
 def test_a_fault_long_before_the_end_still_counts():
     assert classify_output(f"RuntimeError: {FAULT}\n" + CHATTER * 10_000).code == 700
+
+
+@pytest.mark.parametrize(
+    "message", [MEMORY, f"RuntimeError: {FAULT}", "RuntimeError: NCCL error: internal error"]
+)
+@pytest.mark.parametrize(
+    ("prefix", "speaker"),
+    [
+        ("", None),
+        ("(Engine_0 pid=41) ERROR 05-06 07:08:09 [core.py:3] ", "Engine_0 pid=41"),
+        ("\x1b[36m(Actor pid=41, ip=10.0.0.1)\x1b[0m ", "Actor pid=41, ip=10.0.0.1"),
+        ("[rank1]: ", "rank 1"),
+        ("[1,3]<stderr>:", "rank 3"),
+        ("2031-05-06 07:08:09,123 [worker-2] ", "worker-2"),
+        ("May  6 07:08:09 box serve[12]: ", None),
+    ],
+)
+def test_a_child_that_logs_its_traceback_is_quoted(prefix, speaker, message):
+    logged = traceback("serve", message, prefix)
+    quotation = quote_output(CHATTER + logged + CHATTER)
+    assert (quotation.error.name, quotation.speaker) == (classify(message).name, speaker)
+    assert quotation.text.startswith(logged.replace("\x1b[36m", "").replace("\x1b[0m", "").rstrip())
+
+
+def test_the_heading_of_a_traceback_names_its_process():
+    assert quote_output("Process Worker-2:\n" + traceback("_bootstrap", MEMORY)).speaker == "Process Worker-2"
+
+
+def test_one_traceback_is_picked_from_among_those_of_other_ranks():
+    ranks = [traceback("step", "OSError: peer gone", "[rank0]: "), traceback("step", MEMORY, "[rank1]: ")]
+    mixed = "".join(
+        line for pair in zip(*(each.splitlines(True) for each in ranks), strict=True) for line in pair
+    )
+    assert quote_output(mixed)[1:] == ("rank 1", ranks[1].rstrip())
+
+
+@pytest.mark.parametrize(
+    ("text", "counts"),
+    [
+        (f"07:08:09 ERROR request 3: {MEMORY}\n{CHATTER}", True),
+        (f'{{"level": "error", "message": "{MEMORY}"}}\n{CHATTER}', True),
+        (f"(Worker pid=4) {MEMORY}\n{CHATTER}", True),
+        (f"{CHATTER}the worker failed: {MEMORY}", True),
+        ("WARNING: slow disk\n" + traceback("<module>", MEMORY), True),
+        (traceback("step", MEMORY, "[rank1]: ") + "[rank0]: no answer, retrying\n", True),
+        (f"07:08:09 WARNING request 3: {MEMORY}", False),
+        (f"ERROR {MEMORY}\nfalling back to the CPU", False),
+        (f"got the expected error: {FAULT}", False),
+        (f"ERROR    root:test_a.py:5 {MEMORY}", False),
+        ("CUDA out of memory. Tried to allocate 2 GiB", False),
+        (traceback("tune", MEMORY, "(Worker pid=4) WARNING 05-06 [a.py:1] "), False),
+        ("WARNING:tuner:this size is too large\n" + traceback("tune", MEMORY), False),
+        (traceback("<module>", MEMORY) + "Retrying with a smaller batch", False),
+        (
+            traceback("<module>", "ValueError: bad shape") + "CUDA out of memory. Tried to allocate 2 GiB",
+            False,
+        ),
+    ],
+)
+def test_an_error_counts_by_how_it_is_said(text, counts):
+    assert (quote_output(text) is not None) == counts
+
+
+def test_a_quotation_is_bounded_and_keeps_its_error():
+    frames = f'  File "a.py", line 1, in f\n    {"x" * 5000}\n' * 500
+    text = quote_output(f"Traceback (most recent call last):\n{frames}{MEMORY}\n{CHATTER}").text
+    assert text.startswith("Traceback")
+    assert MEMORY in text
+    assert len(text) < 25_000
+
+
+def test_every_distinct_error_that_counts_is_listed():
+    text = traceback("a", MEMORY) * 2 + traceback("b", f"RuntimeError: {FAULT}") + "INFO CUDA error 716\n"
+    assert [error.code for error in errors_in_output(text)] == [700, 2]
+
+
+@pytest.mark.parametrize("padding", [0, 130, 150, 290, 310])
+def test_a_secret_is_masked_before_it_can_be_cut_in_two(padding):
+    secret = "hunter" * 8
+    text = f"RuntimeError: {FAULT} {'.' * padding} {secret}"
+
+    def mask(text):
+        return text.replace(secret, "***")
+
+    readers = (classify, classify_output, classify_last_words, quote_output)
+    found = [classify(RuntimeError(text), mask=mask), *(read(text, mask=mask) for read in readers)]
+    assert all(found)
+    assert "hunt" not in repr(found)
+
+
+def test_a_secret_that_is_part_of_the_error_does_not_hide_it():
+    quotation = quote_output(
+        f"RuntimeError: {FAULT}", mask=lambda text: text.replace("illegal memory", "***")
+    )
+    assert quotation.error.code == 700
+    assert "illegal memory" not in repr(quotation)
+
+
+@pytest.mark.parametrize(
+    ("exception", "symbols", "code", "kernel"),
+    [
+        ("WARP_ILLEGAL_ADDRESS", ["_Z5scalePfi"], 700, "scale"),
+        ("WARP_OUT_OF_RANGE_ADDRESS", ["_ZN3ops12_GLOBAL__N_14fillIfEEvPT_"], 700, "ops::fill"),
+        ("WARP_ASSERT", ["__assert_fail", "_ZL4pickPi"], 710, "pick"),
+        ("WARP_MISALIGNED_ADDRESS", ["triton_poi_fused_0"], 716, "triton_poi_fused_0"),
+        ("WARP_ILLEGAL_INSTRUCTION", ["void ops::fill<float>(float*)"], 715, "ops::fill"),
+        ("WARP_INVALID_ADDRESS_SPACE", [""], 717, None),
+        ("WARP_MISALIGNED_PC", [], 718, None),
+        ("WARP_HARDWARE_STACK_OVERFLOW", [], 714, None),
+        ("CLUSTER_BLOCK_NOT_PRESENT", [], 719, None),
+    ],
+)
+def test_a_core_dump_names_the_fault_and_its_kernel(exception, symbols, code, kernel):
+    frames = [f"  #{depth}\t0x7f10\t{symbol}" for depth, symbol in enumerate(symbols)]
+    lines = [f"Detected an exception of type CUDBG_EXCEPTION_{exception} (1)", "  - Device: 0", *frames]
+    text = "".join(f"[07:08:09.000001] coredump: {line}\n" for line in lines) + CHATTER
+    for error in (classify_output(text), classify_last_words(text)):
+        assert (error.code, error.kernel, error.sticky) == (code, kernel, True)
+        assert error.signature.partition(":")[2] == (kernel or "")
+
+
+@pytest.mark.parametrize(
+    ("message", "spoils"),
+    [
+        ("CUDA error: operation not permitted when stream is capturing", True),
+        (
+            "CUDA error: invalid argument\nCUDA error 901",
+            True,
+        ),
+        ("Offset increment outside graph capture encountered unexpectedly.", True),
+        ("captures_underway.empty() INTERNAL ASSERT FAILED at CUDACachingAllocator.cpp:1", True),
+        ("CUDA error: invalid argument", False),
+    ],
+)
+def test_a_failed_capture_spoils_the_process(message, spoils):
+    error = classify(RuntimeError(message))
+    assert (error.category, spoils_process(error)) == ("usage", spoils)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp":1',
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "4 GiB KV cache is needed, which is larger than the available KV cache memory (1 GiB).",
+        "Not enough memory. Please try to increase --mem-fraction-static.",
+    ],
+)
+def test_out_of_memory_in_other_words(message):
+    error = classify(RuntimeError(message))
+    assert (error.category, error.permanent) == ("memory", False)
