@@ -25,6 +25,7 @@ SECTIONS = {
         "release": "release",
         "sync": "sync",
     },
+    "Share with the team": {"history": "history"},
     "Gate a pull request": {"check": "check", "lint": "lint"},
 }
 MODULES = {name: module for commands in SECTIONS.values() for name, module in commands.items()}
