@@ -75,7 +75,8 @@ def _misses(exception: BaseException) -> Iterable[float]:
     if module.startswith("numpy.testing.") and function == "assert_almost_equal":
         return _number(local["actual"], local["desired"], _decimals(local["decimal"]))
     if module.startswith("numpy.testing.") and "val" in local:  # Set once shapes, types and NaNs agree.
-        caller = outer[-1].tb_frame
+        # In older releases, a decorator stands between the two.
+        caller = [each.tb_frame for each in outer if each.tb_frame.f_globals["__name__"] != "contextlib"][-1]
         given = caller.f_locals
         if caller.f_code.co_name == "assert_array_almost_equal":
             return _arrays(local["ox"], local["oy"], _decimals(given["decimal"]), equal_nan=True)

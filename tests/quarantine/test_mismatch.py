@@ -109,7 +109,7 @@ UNMEASURABLE = [
     lambda: assert_allclose([1.002, nan], [1, nan], rtol=1e-3, equal_nan=False),
     lambda: assert_allclose([1.002, inf], [1, 1], rtol=1e-3),
     lambda: assert_allclose([[1.002, 1]], [1, 1], rtol=1e-3),
-    lambda: assert_allclose(np.float32([1.002]), [1.0], rtol=1e-3, strict=True),
+    lambda: assert_array_equal(np.float32([1]), [1.0], strict=True),
     lambda: assert_almost_equal([1.003 + 9j], [1], decimal=3),
     lambda: assert_array_equal([1.002], [1]),
     lambda: allclose(np, [1.2, nan], [1, nan]),
