@@ -10,7 +10,7 @@ import click
 
 from pytest_gpuflaky.cli.output import format_option
 from pytest_gpuflaky.cli.project import history_option, project_settings
-from pytest_gpuflaky.diagnose.statistics import DEFAULT_RUNS, MIN_RUNS
+from pytest_gpuflaky.diagnose.model import DEFAULT_RUNS, MIN_RUNS
 from pytest_gpuflaky.ipc import process_tree
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.text import json_text, plain_line
@@ -82,10 +82,10 @@ def diagnose_command(
     """
     if not process_tree.AVAILABLE:
         raise InputError("gpuflaky diagnose runs only on Linux.")
-    from pytest_gpuflaky.diagnose.commands import Commands, parse_launcher
-    from pytest_gpuflaky.diagnose.inquiry import Request, diagnose
-    from pytest_gpuflaky.diagnose.modes import parse_modes
+    from pytest_gpuflaky.diagnose.diagnosis import Request, diagnose
+    from pytest_gpuflaky.diagnose.model import parse_modes
     from pytest_gpuflaky.diagnose.rendering import diagnosis_blocks
+    from pytest_gpuflaky.diagnose.runner import Commands, parse_launcher
     from pytest_gpuflaky.report.document import as_markdown, as_text
 
     commands = Commands(parse_launcher(launcher), pytest_arguments)

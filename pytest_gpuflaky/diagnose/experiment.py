@@ -5,19 +5,25 @@ fails if it ruins its context. Without a plan the tests are the node ids on the 
 makes a pasted command the same experiment.
 """
 
+import inspect
 import os
 import sys
-from collections.abc import Generator
-from dataclasses import asdict
+import traceback
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager
+from ctypes import CDLL, c_char_p
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 from pytest_gpuflaky import errors
-from pytest_gpuflaky.diagnose.journal import JournalWriter, Plan
-from pytest_gpuflaky.diagnose.variables import VariableWatch
+from pytest_gpuflaky.diagnose.events import Event, EventWriter, ExperimentPlan, Survey, last_line
+from pytest_gpuflaky.diagnose.model import FailureKind, Observation
 from pytest_gpuflaky.errors.model import GpuError
 from pytest_gpuflaky.gpu.blocking import BlockingWatch
+from pytest_gpuflaky.gpu.environment import looks_secret
 from pytest_gpuflaky.gpu.probe import ContextProbe
 
 pytest_plugins = ["pytest_gpuflaky"]
@@ -42,6 +48,15 @@ OVERRIDES: dict[str, object] = {
 IGNORED_MARKS = ("gpu_quarantine", "flaky")
 UNATTENDED: dict[str, object] = {"usepdb": False, "trace": False}
 
+NOT_THE_AUTHOR = (
+    "os",
+    "_collections_abc",
+    "collections.abc",
+    "_pytest.monkeypatch",
+    "unittest.mock",
+    __name__,
+)
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("gpuflaky")
@@ -52,16 +67,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
     """Start watching before any conftest.py can change a variable or start CUDA."""
     path = early_config.known_args_namespace.experiment_plan
-    plan = Plan.read(Path(path)) if path else Plan()
+    plan = ExperimentPlan.read(Path(path)) if path else ExperimentPlan()
     early_config.pluginmanager.register(ExperimentPlugin(plan), "gpuflaky-experiment")
     return (yield)
 
 
 class ExperimentPlugin:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ExperimentPlan) -> None:
         self._plan = plan
-        self._journal = JournalWriter(plan.results)
-        self._variables = VariableWatch(plan.variables, self._overwritten)
+        self._events = EventWriter(plan)
+        self._variables = VariableWatch(plan.variables, partial(self._events.write, Event.OVERWRITTEN))
         self._blocking = BlockingWatch()
         self._probe = ContextProbe()
         self._subject: pytest.Item | None = None
@@ -75,13 +90,18 @@ class ExperimentPlugin:
         return (yield)
 
     def pytest_sessionstart(self) -> None:
-        self._journal.record_fatal_signals()
+        self._events.record_fatal_signals()
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        around = (f"{report.nodeid}::", f"{report.nodeid}/")
+        if not self._plan.order or not self._plan.order[-1].startswith(around):
+            return
         if report.failed:
-            self._journal.write("collection_error", nodeid=report.nodeid, text=report.longreprtext)
+            error = errors.classify(report.longreprtext, self._plan.patterns)
+            message = f"Its file could not be collected: {last_line(report.longreprtext)}"
+            self._events.write(Event.FAILED, Observation("failed", "raised", message, error))
         elif report.skipped and isinstance(report.longrepr, tuple):
-            self._journal.write("collection_skip", nodeid=report.nodeid, text=report.longrepr[2])
+            self._events.write(Event.SKIPPED, Observation("skipped", message=report.longrepr[2]))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(
@@ -104,7 +124,7 @@ class ExperimentPlugin:
     def _survey(self, config: pytest.Config, collected: list[pytest.Item], chosen: list[pytest.Item]) -> None:
         files = {item.nodeid: str(item.path) for item in [*collected, *chosen]}
         order = [item.nodeid for item in chosen if not item.get_closest_marker("gpu_isolated")]
-        self._journal.write("survey", root=str(config.rootpath), files=files, order=order)
+        self._events.write(Event.SURVEY, Survey(config.rootpath, files, order))
 
     def pytest_collection_finish(self) -> None:
         self._variables.check("while tests were being collected")
@@ -113,13 +133,13 @@ class ExperimentPlugin:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        self._journal.write("start", nodeid=item.nodeid)
+        self._events.write(Event.START, item.nodeid)
         result = yield
         if item is self._subject:
-            self._journal.write("finish")
+            self._events.write(Event.FINISH)
         elif not self._ruined and self._probe.check():
             self._ruined = True
-            self._journal.write("ruined", nodeid=item.nodeid)
+            self._events.write(Event.RUINED, item.nodeid)
         return result
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -145,7 +165,7 @@ class ExperimentPlugin:
         # An xfail mark is a kind of quarantine: the failure behind it is what the user asks about.
         excused = hasattr(report, "wasxfail") and not isinstance(raised, pytest.xfail.Exception)
         if call.when != "setup" or not report.passed:
-            self._journal.write("blocking", in_force=self._blocking.in_force())
+            self._events.write(Event.BLOCKING, self._blocking.in_force())
         if raised and (report.failed or (report.skipped and excused)):
             error = errors.classify(raised, self._plan.patterns) or errors.classify_output(
                 report.capstdout + report.capstderr, self._plan.patterns
@@ -155,9 +175,11 @@ class ExperimentPlugin:
             self._failed(report, "raised", report.longreprtext, None)
         elif report.skipped:
             reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.wasxfail
-            self._journal.write("skipped", text=reason.removeprefix("Skipped: "))
+            self._events.write(
+                Event.SKIPPED, Observation("skipped", message=reason.removeprefix("Skipped: "))
+            )
         elif call.when == "call":
-            self._journal.write("passed")
+            self._events.write(Event.PASSED, Observation("passed"))
         if report.passed and call.when != "setup" and not item.get_closest_marker("gpu_isolated"):
             self._fail_if_ruined(report)
 
@@ -168,16 +190,13 @@ class ExperimentPlugin:
             report.outcome, report.longrepr = "failed", f"The test left its context ruined: {error.label}"
             self._failed(report, "ruined_context", report.longrepr, error)
 
-    def _failed(self, report: pytest.TestReport, kind: str, message: str, error: GpuError | None) -> None:
+    def _failed(
+        self, report: pytest.TestReport, kind: FailureKind, message: str, error: GpuError | None
+    ) -> None:
         self._ruined = True  # One failure is enough; the probe would only repeat it.
         first_line = next(iter(message.strip().splitlines()), "")
-        details = error and asdict(error)
-        self._journal.write(
-            "failed", kind=kind, text=first_line, error=details, traceback=report.longreprtext
-        )
-
-    def _overwritten(self, sentence: str) -> None:
-        self._journal.write("overwritten", text=sentence)
+        self._events.write(Event.FAILED, Observation("failed", kind, first_line, error))
+        self._events.write(Event.TRACEBACK, report.longreprtext)
 
 
 def _named_on_command_line(config: pytest.Config, items: list[pytest.Item]) -> list[str]:
@@ -185,3 +204,60 @@ def _named_on_command_line(config: pytest.Config, items: list[pytest.Item]) -> l
     parts = [argument.partition("::") for argument in config.args]
     places = [(os.path.abspath(config.invocation_params.dir / path), name) for path, _, name in parts]
     return [by_place[place] for place in places if place in by_place]
+
+
+class VariableWatch:
+    """Checks that a mode's variables hold the values that were asked for."""
+
+    def __init__(self, wanted: Mapping[str, str | None], complain: Callable[[str], None]) -> None:
+        """`complain` hears of each variable once."""
+        self._wanted, self._complain = dict(wanted), complain
+        self._authors: dict[str, str] = {}
+        self._start = os.getcwd() + os.sep
+        self._strict = False
+        # os.environ is a copy, which misses what a C library or os.putenv sets.
+        self._getenv = CDLL(None).getenv
+        self._getenv.restype = c_char_p
+        if wanted:
+            sys.addaudithook(self._audit)
+
+    def check(self, when: str) -> None:
+        for name in list(self._wanted):
+            self._compare(name, self._getenv(os.fsencode(name)), self._authors.get(name, when))
+
+    @contextmanager
+    def throughout(self) -> Iterator[None]:
+        """Around the test itself, where even a change that is undone again counts."""
+        self.check("before the test began")
+        self._strict = True
+        try:
+            yield
+        finally:
+            self._strict = False
+            self.check("while the test ran")
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if (
+            event not in ("os.putenv", "os.unsetenv")
+            or (name := os.fsdecode(arguments[0])) not in self._wanted
+        ):
+            return
+        for frame, line in traceback.walk_stack(inspect.currentframe()):
+            if frame.f_globals.get("__name__") not in NOT_THE_AUTHOR:
+                self._authors[name] = f"at {frame.f_code.co_filename.removeprefix(self._start)}:{line}"
+                break
+        if self._strict:
+            self._compare(name, arguments[1] if event == "os.putenv" else None, self._authors[name])
+
+    def _compare(self, name: str, raw: bytes | None, where: str) -> None:
+        wanted, found = self._wanted[name], None if raw is None else os.fsdecode(raw)
+        if found != wanted:
+            del self._wanted[name]
+            self._complain(
+                f"{name} should have been {_show(name, wanted)} but was {_show(name, found)}: "
+                f"it was overwritten {where}."
+            )
+
+
+def _show(name: str, value: str | None) -> str:
+    return "unset" if value is None else "***" if looks_secret(name) else repr(value)

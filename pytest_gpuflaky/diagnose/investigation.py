@@ -4,11 +4,116 @@ import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from pytest_gpuflaky.diagnose.model import Experiment, Run, Series, Stopped, Variables, describe_mode
-from pytest_gpuflaky.diagnose.modes import contrast, in_force
-from pytest_gpuflaky.diagnose.order import OrderSearch
-from pytest_gpuflaky.diagnose.statistics import DEFAULT_RUNS, MIN_RUNS, alike, blocking_harms, fails_more
-from pytest_gpuflaky.shrinking import Tests
+from pytest_gpuflaky.diagnose.model import (
+    DEFAULT_RUNS,
+    MIN_RUNS,
+    ORDER_SIGNIFICANCE,
+    Experiment,
+    Run,
+    Series,
+    Stopped,
+    Variables,
+    alike,
+    blocking_harms,
+    contrast,
+    describe_mode,
+    fails_more,
+    in_force,
+)
+from pytest_gpuflaky.shrinking import Shrinker, Tests
+
+MAX_REPLAYS = 12
+MAX_REPLAYS_BESIDE_A_RUINER = 4
+# A flake must not pass for the victim of a test that breaks everything. 15 passes rule out a rate of 18%.
+PASSES_BEFORE_BLAMING_A_RUINER = 15
+MIN_FAILURES = 3
+
+
+class OrderSearch:
+    def __init__(self, run: Run, alone: Series, max_runs: int) -> None:
+        self.series: list[Series] = []
+        self.guilty: Series | None = None
+        """The shortest replay that is known to fail more often than the test alone."""
+        self.culprits: Tests = ()
+        self.minimal = False
+        self.left_out: dict[str, str] = {}
+        """Earlier tests that were dropped from the replay, each with what it does."""
+        self._run, self._alone, self._max_runs = run, alone, max_runs
+        self._ruinous: list[Tests] = []
+
+    def search(self, order: Tests) -> None:
+        """A test that ruins the context would hide a subtler culprit, so it is tried last."""
+        replay = self._replay_until_failure(order)
+        if replay.failures:
+            self._shrink(replay)
+        for start in self._ruinous:
+            while self._open and self._alone.runs < min(PASSES_BEFORE_BLAMING_A_RUINER, self._max_runs):
+                self._alone.extend(self._run)
+            if self._open:
+                self._shrink(self._begin(start), suspect=start[-1])
+        self._ruinous.clear()
+
+    @property
+    def _open(self) -> bool:
+        return not (self.culprits or self._alone.failures or self._alone.futile)
+
+    def _begin(self, tests: Tests, name: str | None = None) -> Series:
+        name = name or f"after {len(tests):,} earlier test{'s' * (len(tests) != 1)}"
+        self.series.append(Series(name, replace(self._alone.experiment, before=tests)))
+        return self.series[-1]
+
+    def _replay_until_failure(self, order: Tests) -> Series:
+        replay = self._begin(order)
+        while order and self._open and not replay.failures and not replay.futile:
+            limit = MAX_REPLAYS_BESIDE_A_RUINER if self._ruinous else MAX_REPLAYS
+            if replay.runs >= min(limit, self._max_runs):
+                break
+            seen = replay.extend(self._run)
+            spoiler = seen.ruined_by if seen.failed else seen.ended_by
+            if spoiler in order:
+                if seen.failed:
+                    self._ruinous.append(order[: order.index(spoiler) + 1])
+                self.left_out[spoiler] = "ruins the CUDA context" if seen.failed else "crashes or hangs"
+                order = tuple(test for test in order if test != spoiler)
+                self.series.pop()
+                replay = self._begin(order)
+            elif not seen.failed and self._alone.runs < self._max_runs:
+                # Far cheaper than a replay, and one failure alone ends the search.
+                self._alone.extend(self._run)
+        return replay
+
+    def _shrink(self, replay: Series, suspect: str | None = None) -> None:
+        if not self._worse_than_alone(replay):
+            return
+        self.guilty = replay
+        known = [seen.failed for seen in replay.observations]
+        shrinker = Shrinker(replay.experiment.before, self._breaks, known)
+        try:
+            shrinker.shrink(suspect)
+        finally:
+            self.culprits = shrinker.smallest
+        if self.culprits != replay.experiment.before:
+            # The runs that chose these tests cannot also vouch for them.
+            check = self._begin(self.culprits, "after the culprit" + "s" * (len(self.culprits) > 1))
+            if not self._worse_than_alone(check):
+                self.guilty, self.culprits = None, ()
+                return
+            self.guilty = check
+        self.minimal = True
+
+    def _breaks(self, tests: Tests) -> bool:
+        return self._run(replace(self._alone.experiment, before=tests)).failed
+
+    def _worse_than_alone(self, replay: Series) -> bool:
+        alone = self._alone
+        while replay.failures < MIN_FAILURES or not fails_more(replay, alone, ORDER_SIGNIFICANCE):
+            limit = self._max_runs if replay.failures else min(MAX_REPLAYS, self._max_runs)
+            if replay.runs >= limit or replay.futile or alike(replay, alone):
+                return False
+            passed = not replay.extend(self._run).failed
+            if (passed or alone.runs < replay.runs) and alone.runs < self._max_runs:
+                alone.extend(self._run)
+        return True
 
 
 class Investigation:

@@ -1,10 +1,16 @@
-"""An experiment, what one run of it showed, and the tally of its runs."""
+"""Experiments, what their runs showed, and when two of them differ."""
 
-from collections.abc import Callable
+import csv
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
 from pytest_gpuflaky.errors.model import GpuError
+from pytest_gpuflaky.problems import InputError
+from pytest_gpuflaky.stats import excess_p_value
 
 Variables = tuple[tuple[str, str | None], ...]
 """Names and values; None means unset."""
@@ -13,6 +19,20 @@ FailureKind = Literal["raised", "ruined_context", "crashed", "timed_out"]
 
 # An experiment whose test is skipped or lost this often, and more often than not, is given up.
 MAX_VOID_RUNS = 2
+
+# The tests are repeated after every run, which gives chance more openings than one test would. This level
+# keeps false races near 1% over a whole investigation; tests/benchmarks/bench_diagnose.py measures that.
+SIGNIFICANCE = 0.01
+# A victim is tested twice, before and after shrinking, so each test can be laxer.
+ORDER_SIGNIFICANCE = 0.02
+# Blocking launches seldom cause a failure, so that claim needs stronger evidence.
+BLOCKING_HARM_SIGNIFICANCE = 0.001
+MIN_RUNS = 5
+DEFAULT_RUNS = 30
+MIN_FAILURES_TO_BE_ALIKE = 3
+
+MAX_MODES = 64
+UNSET = "unset"
 
 
 class Stopped(Exception):
@@ -104,3 +124,73 @@ class Series:
 
 def describe_mode(mode: Variables) -> str:
     return ", ".join(f"{name} unset" if value is None else f"{name}={value}" for name, value in mode)
+
+
+def p_value(worse: Series, better: Series) -> float:
+    return excess_p_value(worse.failures, worse.runs, better.failures, better.runs)
+
+
+def fails_more(worse: Series, better: Series, significance: float = SIGNIFICANCE) -> bool:
+    return p_value(worse, better) <= significance
+
+
+def blocking_harms(plain: Series, blocking: Series) -> bool:
+    clear_cut = blocking.rate == 1 and not plain.failures
+    return fails_more(blocking, plain, SIGNIFICANCE if clear_cut else BLOCKING_HARM_SIGNIFICANCE)
+
+
+def alike(*group: Series) -> bool:
+    """Whether all have failed repeatedly, at rates within a factor of two, so that more runs are a waste."""
+    rates = [series.rate for series in group]
+    seen_enough = all(s.runs >= MIN_RUNS and s.failures >= MIN_FAILURES_TO_BE_ALIKE for s in group)
+    return seen_enough and 2 * min(rates) >= max(rates)
+
+
+def rate_ruled_out(passes: int) -> float:
+    """The failure rate at which this many passes in a row would have only a 5% chance."""
+    return float(1 - 0.05 ** (1 / passes))
+
+
+def parse_modes(options: Iterable[str]) -> list[Variables]:
+    """Every combination of the values. With no options there is one mode, which sets nothing."""
+    choices: dict[str, list[str | None]] = {}
+    for option in options:
+        name, equals, text = option.partition("=")
+        if not equals or not re.fullmatch(r"[A-Za-z_][\w.]*", name.strip()):
+            raise InputError(f"--env {option}: expected NAME=A,B, such as UCX_MEMTYPE_CACHE=y,n,{UNSET}")
+        try:
+            words = next(csv.reader([text], skipinitialspace=True, strict=True)) or [""]
+        except csv.Error as error:
+            raise InputError(f'--env {option}: {error}. Quote a value as in NAME="a,b",c') from None
+        values = [None if word.strip().lower() == UNSET else word.strip() for word in words]
+        choices[name.strip()] = list(dict.fromkeys([*choices.get(name.strip(), []), *values]))
+    if (count := math.prod(map(len, choices.values()))) > MAX_MODES:
+        raise InputError(f"--env makes {count:,} combinations; the limit is {MAX_MODES}. Give fewer values.")
+    return [tuple(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+
+
+def in_force(modes: list[Series]) -> list[Series]:
+    """The modes whose runs say something about them."""
+    return [series for series in modes if not series.overwritten and not series.futile]
+
+
+def contrast(modes: list[Series]) -> tuple[Series, Series] | None:
+    """The worst and the best mode, if they differ by more than the extremes of so many would by chance."""
+    ranked = sorted((series for series in in_force(modes) if series.runs), key=lambda series: series.rate)
+    if len(ranked) < 2:
+        return None
+    worst, best = max(ranked, key=lambda series: series.rate), ranked[0]
+    return (worst, best) if fails_more(worst, best, SIGNIFICANCE / math.comb(len(ranked), 2)) else None
+
+
+def deciding_variables(modes: list[Series]) -> Variables:
+    """What the failing modes share and the others do not all have."""
+    counted = [series for series in in_force(modes) if series.runs]
+    threshold = (max(series.rate for series in counted) + min(series.rate for series in counted)) / 2
+    failing = [set(series.experiment.mode) for series in counted if series.rate > threshold]
+    others = [set(series.experiment.mode) for series in counted if series.rate <= threshold]
+    shared = set.intersection(*failing)
+    if any(shared <= mode for mode in others):
+        return ()
+    everywhere = set.intersection(*failing, *others)
+    return tuple(sorted(shared - everywhere, key=lambda variable: variable[0]))

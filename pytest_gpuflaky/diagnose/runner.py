@@ -1,24 +1,201 @@
-"""Run experiments in real processes."""
+"""Run experiments in real processes, and word the commands that repeat them."""
 
+import contextlib
 import difflib
+import math
 import os
-from collections.abc import Callable, Sequence
+import re
+import shlex
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import FrameType
 
-from pytest_gpuflaky.diagnose.commands import Changes, Commands, environment_with, variables_for
-from pytest_gpuflaky.diagnose.journal import Journal, Plan, read_journals
-from pytest_gpuflaky.diagnose.launching import Budget, Ending, Launch
-from pytest_gpuflaky.diagnose.model import Experiment, Observation, Variables
-from pytest_gpuflaky.diagnose.observing import Observer
-from pytest_gpuflaky.diagnose.workspace import Workspace, short_path
+from pytest_gpuflaky.diagnose.events import (
+    CutShort,
+    Event,
+    ExperimentPlan,
+    FinishedRun,
+    Survey,
+    new_events,
+    read_events,
+)
+from pytest_gpuflaky.diagnose.model import Experiment, Observation, Stopped, Variables
+from pytest_gpuflaky.gpu.blocking import BLOCKING_VARIABLES
 from pytest_gpuflaky.problems import InputError
+from pytest_gpuflaky.records.redaction import Redactor
+from pytest_gpuflaky.supervisor.group import Group
 from pytest_gpuflaky.text import plain_block
+
+PLUGIN_ARGUMENTS = ("-p", "pytest_gpuflaky.plugin.experiment", "--no-gpuflaky")
+# These take a Python script, unless they are told that a whole command follows.
+PYTHON_LAUNCHERS = ("torchrun", "torch.distributed.run")
+
+Changes = dict[str, str | None]
+
+TAIL_BYTES = 1 << 20
+DIAGNOSES_KEPT = 20
+
+POLL_SECONDS = 0.05
+# Once a rank has failed, its peers may wait for it for ever. They get this long, or as long again as it took.
+STRAGGLER_SECONDS = 2.0
+# A launcher needs a moment to end its ranks on other machines.
+TERMINATE_SECONDS = 3.0
 
 MIN_TIMEOUT_SECONDS = 30.0
 TIMEOUT_FACTOR = 10
 MAX_TESTS_IN_A_COMMAND = 10
 LINES_SHOWN = 20
+
+
+def parse_launcher(text: str | None) -> list[str]:
+    try:
+        words = shlex.split(text or "")
+    except ValueError as error:
+        raise InputError(f"--launcher {text}: {error}.") from None
+    if words and not shutil.which(words[0]):
+        raise InputError(f"--launcher: {words[0]} is not a program on PATH.")
+    if any(Path(word).name in PYTHON_LAUNCHERS for word in words) and not {"--no-python", "--no_python"} & {
+        *words
+    }:
+        words.append("--no-python")
+    return words
+
+
+def variables_for(experiment: Experiment) -> Changes:
+    """What to set and unset."""
+    changes: Changes = {name: None for name in BLOCKING_VARIABLES if name in os.environ}
+    changes.update(experiment.mode)
+    if experiment.blocking:
+        changes.update(BLOCKING_VARIABLES)
+    return changes
+
+
+@dataclass(frozen=True)
+class Commands:
+    launcher: Sequence[str] = ()
+    arguments: Sequence[str] = ()
+    """The user's own, for pytest."""
+
+    def words(
+        self, selection: Sequence[str], wrapper: Sequence[str] = (), python: str = sys.executable
+    ) -> list[str]:
+        return [
+            *self.launcher,
+            *wrapper,
+            python,
+            "-m",
+            "pytest",
+            *PLUGIN_ARGUMENTS,
+            *selection,
+            *self.arguments,
+        ]
+
+    def pasteable(self, changes: Changes, selection: Sequence[str], wrapper: Sequence[str] = ()) -> str:
+        python = "python" if shutil.which("python") == sys.executable else sys.executable
+        unset = [word for name, value in changes.items() if value is None for word in ("-u", name)]
+        assignments = [f"{name}={shlex.quote(value)}" for name, value in changes.items() if value is not None]
+        prefix = ["env", *unset] if unset else []
+        return " ".join([*prefix, *assignments, shlex.join(self.words(selection, wrapper, python))])
+
+
+class DiagnosisFolder:
+    """Scratch files and kept logs. Inside the project where possible, since ranks seldom share /tmp."""
+
+    def __init__(self, history: Path | None, redactor: Redactor) -> None:
+        self.redactor = redactor
+        self.path = _new_folder(history)
+        self.scratch = self.path / "scratch"
+        self.output = self.scratch / "output"
+
+    def clean_scratch(self) -> Path:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        self.scratch.mkdir(parents=True, exist_ok=True)
+        return self.scratch
+
+    def new_file(self, name: str) -> Path:
+        """A path that outlives the diagnosis."""
+        return self.path / f"{len(list(self.path.iterdir())):02}-{name}"
+
+    def keep(self, name: str, text: str) -> str:
+        path = self.new_file(name)
+        path.write_text(self.redactor.text(text), encoding="utf-8")
+        return short_path(path)
+
+    def output_tail(self) -> str:
+        with self.output.open("rb") as file:
+            file.seek(max(0, self.output.stat().st_size - TAIL_BYTES))
+            return file.read().decode(errors="replace")
+
+    def close(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        if not any(self.path.iterdir()):
+            self.path.rmdir()
+
+
+def short_path(path: Path | str) -> str:
+    return str(path).removeprefix(os.getcwd() + os.sep)
+
+
+def _new_folder(history: Path | None) -> Path:
+    if history is None:
+        return Path(tempfile.mkdtemp(prefix="gpuflaky-"))
+    parent = history / "diagnoses"
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        (parent / ".gitignore").write_text("*\n", encoding="utf-8")
+        ours = [path for path in parent.iterdir() if re.fullmatch(r"\d{8}-\d{6}-\w+", path.name)]
+        for old in sorted(ours, reverse=True)[DIAGNOSES_KEPT - 1 :]:
+            if not (old / "scratch").exists():
+                shutil.rmtree(old, ignore_errors=True)
+        return Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-", time.gmtime()), dir=parent))
+    except OSError:
+        return _new_folder(None)
+
+
+class Budget:
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.reserved_seconds = 0.0
+        """The last part of the budget, kept for a later experiment."""
+        self.interrupted = False
+        self._start = time.monotonic()
+
+    @property
+    def spent(self) -> float:
+        return time.monotonic() - self._start
+
+    @property
+    def left(self) -> float:
+        return self.seconds - self.reserved_seconds - self.spent
+
+    def check(self) -> None:
+        if self.interrupted:
+            raise Stopped("interrupted")
+        if self.left <= 0:
+            raise Stopped(f"the time budget of {self.seconds:g} s ran out")
+
+    @contextlib.contextmanager
+    def ending_on_signals(self) -> Iterator[None]:
+        """A signal only sets a flag, so that no Ctrl-C can land in the middle of cleaning up."""
+
+        def interrupt(number: int, frame: FrameType | None) -> None:
+            self.interrupted = True
+
+        heeded = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+            heeded.append(signal.SIGHUP)
+        previous = {number: signal.signal(number, interrupt) for number in heeded}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
 
 
 @dataclass(frozen=True)
@@ -31,9 +208,9 @@ class Instrument:
 
 
 @dataclass
-class Runner:
+class ExperimentRunner:
     commands: Commands
-    workspace: Workspace
+    folder: DiagnosisFolder
     budget: Budget
     timeout_seconds: float | None = None
     patterns: Sequence[str] = ()
@@ -57,7 +234,7 @@ class Runner:
                 self._survey([str(file)], mode)
         names = {id_.partition("::")[2]: id_ for id_, where in self._files.items() if where == str(file)}
         if not names:
-            output = "\n".join(self.workspace.output_tail().splitlines()[-LINES_SHOWN:])
+            output = "\n".join(self.folder.output_tail().splitlines()[-LINES_SHOWN:])
             said = f"It said:\n{self._safe(output)}" if output.strip() else "It printed nothing."
             hint = "Check that --launcher starts the command that follows it. " * bool(self.commands.launcher)
             raise InputError(f"pytest collected no test from {path}. {hint}{said}")
@@ -81,21 +258,19 @@ class Runner:
         order = [*experiment.before, self.nodeid]
         changes = variables_for(experiment)
         blocking = changes.get("CUDA_LAUNCH_BLOCKING") == "1"
-        plan = Plan(
+        plan = ExperimentPlan(
             order,
             variables={name: changes[name] for name, _ in experiment.mode},
             patterns=list(self.patterns),
         )
-        timeout = self._timeout(experiment)
-        ending, journals = self._launch(plan, self._files_of(order), changes, timeout, instrument)
+        run = self._launch(plan, self._files_of(order), changes, self._timeout(experiment), instrument)
         self.runs += 1
-        output = self.workspace.output_tail()
-        seen = Observer(self.nodeid, blocking, ending, output, self.patterns).observe(journals)
+        seen = run.observe(self.nodeid, blocking, self.patterns)
         if seen.status == "passed" and not (experiment.before or instrument):
-            self._slowest_seconds = max(self._slowest_seconds or 0, ending.seconds)
+            self._slowest_seconds = max(self._slowest_seconds or 0, run.seconds)
         if seen.status == "passed" or instrument:
             return seen
-        return replace(seen, log=self._keep_log(experiment, seen, output, journals))
+        return replace(seen, log=self._keep_log(experiment, seen, run))
 
     def pasteable(self, experiment: Experiment, instrument: Instrument | None = None) -> str:
         order = [*experiment.before, self.nodeid]
@@ -103,7 +278,7 @@ class Runner:
             present = [nodeid for nodeid in order if self._files_of([nodeid])]
             selection = [f"{self._files_of([id_])[0]}::{id_.partition('::')[2]}" for id_ in present]
         else:
-            plan = Plan(order).write(self.workspace.new_file("order.plan"))
+            plan = ExperimentPlan(order).write(self.folder.new_file("order.plan"))
             selection = [f"--experiment-plan={short_path(plan)}", *self._files_of(order)]
         changes = variables_for(experiment) | (instrument.variables if instrument else {})
         return self.commands.pasteable(changes, selection, instrument.wrapper if instrument else ())
@@ -124,41 +299,68 @@ class Runner:
 
     def _survey(self, selection: list[str], mode: Variables) -> list[str]:
         changes = variables_for(Experiment(mode=mode))
-        _, journals = self._launch(Plan(survey=True), selection, changes, self._default_timeout)
-        survey = next(filter(None, (journal.first("survey") for journal in journals)), None)
-        if survey is None:
+        run = self._launch(ExperimentPlan(survey=True), selection, changes, self._default_timeout)
+        surveys: list[Survey] = [survey for events in run.processes for survey in events.every(Event.SURVEY)]
+        if not surveys:
             return []
-        self._root = Path(survey["root"])
-        self._files.update(survey["files"])
-        return list(survey["order"])
+        self._root = surveys[0].root
+        self._files.update(surveys[0].files)
+        return surveys[0].order
 
     def _launch(
-        self, plan: Plan, files: list[str], changes: Changes, timeout: float, under: Instrument | None = None
-    ) -> tuple[Ending, list[Journal]]:
-        scratch = self.workspace.clean_scratch()
-        path = replace(plan, results=str(scratch), pools_off=bool(under)).write(scratch / "plan")
+        self,
+        plan: ExperimentPlan,
+        files: list[str],
+        changes: Changes,
+        timeout: float,
+        under: Instrument | None = None,
+    ) -> FinishedRun:
+        self.budget.check()
+        scratch = self.folder.clean_scratch()
+        plan = replace(plan, results=str(scratch), pools_off=bool(under), remote=bool(self.commands.launcher))
         # pytest's usual capture of file descriptors would swallow a dying process's last words.
-        selection = [f"--experiment-plan={path}", "--capture=sys", *files]
-        launch = Launch(
-            self.commands.words(selection, under.wrapper if under else ()),
-            environment_with((under.variables if under else {}) | changes),
-            scratch,
-            self.workspace.output,
-            under.timeout_seconds if under else timeout,
-            startup_seconds=max(timeout, self._default_timeout),
-            end_stragglers=bool(self.commands.launcher) and not under,
-        )
-        return launch.run(self.budget, self.tick), read_journals(scratch)
+        selection = [f"--experiment-plan={plan.write(scratch / 'plan')}", "--capture=sys", *files]
+        command = self.commands.words(selection, under.wrapper if under else ())
+        environ = {**os.environ, **(under.variables if under else {}), **changes}
+        environment = {name: value for name, value in environ.items() if value is not None}
+        started = time.monotonic()
+        with self.folder.output.open("ab") as output:
+            group = Group(command, environment, stdout=output, stderr=output)
+        try:
+            cut_short = self._wait(group, timeout, under)
+            seconds = time.monotonic() - started
+        finally:
+            status = group.end(TERMINATE_SECONDS)
+        return FinishedRun(status, seconds, cut_short, self.folder.output_tail(), read_events(scratch))
 
-    def _keep_log(
-        self, experiment: Experiment, seen: Observation, output: str, journals: list[Journal]
-    ) -> str:
+    def _wait(self, group: Group, timeout: float, under: Instrument | None) -> CutShort:
+        """The deadline counts from the last event, so each test of a replay has its own."""
+        started = progressed = time.monotonic()
+        allowed, give_up = max(timeout, self._default_timeout), math.inf
+        offsets: dict[Path, int] = {}
+        while group.wait(POLL_SECONDS) is None:
+            self.budget.check()
+            self.tick()
+            now = time.monotonic()
+            for event in new_events(self.folder.scratch, offsets):
+                progressed = now
+                if event == Event.START:
+                    allowed = under.timeout_seconds if under else timeout
+                elif event == Event.FAILED and self.commands.launcher and not under:
+                    give_up = min(give_up, now + max(STRAGGLER_SECONDS, now - started))
+            if now > give_up:
+                return "stragglers"
+            if now - progressed > allowed:
+                return "deadline"
+        return None
+
+    def _keep_log(self, experiment: Experiment, seen: Observation, run: FinishedRun) -> str:
         """One for each way in which an experiment goes wrong."""
         key = (experiment, seen.status, seen.kind, seen.error and seen.error.name)
         if key not in self._logs:
-            stacks = [journal.stacks for journal in journals]
-            self._logs[key] = self.workspace.keep(f"{seen.status}.log", "\n".join([output, *stacks]))
+            stacks = [events.stacks for events in run.processes]
+            self._logs[key] = self.folder.keep(f"{seen.status}.log", "\n".join([run.output, *stacks]))
         return self._logs[key]
 
     def _safe(self, text: str) -> str:
-        return plain_block(self.workspace.redactor.text(text))
+        return plain_block(self.folder.redactor.text(text))

@@ -4,9 +4,17 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pytest_gpuflaky.diagnose.investigation import Investigation
-from pytest_gpuflaky.diagnose.model import Series, describe_mode
-from pytest_gpuflaky.diagnose.modes import contrast, deciding_variables
-from pytest_gpuflaky.diagnose.statistics import MIN_RUNS, blocking_harms, fails_more, p_value, rate_ruled_out
+from pytest_gpuflaky.diagnose.model import (
+    MIN_RUNS,
+    Series,
+    blocking_harms,
+    contrast,
+    deciding_variables,
+    describe_mode,
+    fails_more,
+    p_value,
+    rate_ruled_out,
+)
 
 Verdict = Literal[
     "hardware",

@@ -7,11 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from pytest_gpuflaky.diagnose import launching
-from pytest_gpuflaky.diagnose.commands import Commands, parse_launcher
 from pytest_gpuflaky.diagnose.model import Experiment, Stopped
-from pytest_gpuflaky.diagnose.runner import Runner
-from pytest_gpuflaky.diagnose.workspace import DIAGNOSES_KEPT, Workspace
+from pytest_gpuflaky.diagnose.runner import (
+    DIAGNOSES_KEPT,
+    Budget,
+    Commands,
+    DiagnosisFolder,
+    ExperimentRunner,
+    parse_launcher,
+)
 from pytest_gpuflaky.ipc import process_tree
 from pytest_gpuflaky.records.redaction import Redactor
 from pytest_gpuflaky.supervisor.group import Group
@@ -32,7 +36,7 @@ def hanging(suite, monkeypatch):
     monkeypatch.setattr(Group, "_reap", lambda self: None)
 
     class Clock:
-        skipped, sleep = 0, time.sleep
+        skipped, strftime, gmtime = 0, time.strftime, time.gmtime
 
         @classmethod
         def monotonic(cls):
@@ -42,12 +46,12 @@ def hanging(suite, monkeypatch):
         Clock.skipped += 1000 * Path("pid").is_symlink()
 
     def make(budget_seconds, timeout_seconds):
-        workspace = Workspace(suite.root / "history", Redactor())
-        runner = Runner(Commands(), workspace, launching.Budget(budget_seconds), timeout_seconds, tick=tick)
+        folder = DiagnosisFolder(suite.root / "history", Redactor())
+        runner = ExperimentRunner(Commands(), folder, Budget(budget_seconds), timeout_seconds, tick=tick)
         runner.find("test_it.py::test_it", suite.root, [()])
         return runner
 
-    monkeypatch.setattr(launching, "time", Clock)
+    monkeypatch.setattr("pytest_gpuflaky.diagnose.runner.time", Clock)
     return make
 
 
@@ -67,7 +71,7 @@ def test_a_run_that_the_budget_cuts_short_is_not_a_failure(hanging):
 def test_only_the_latest_diagnoses_keep_their_logs(tmp_path):
     for name in ["notes", *(f"20200101-0000{second:02}-x" for second in range(30))]:
         (tmp_path / "diagnoses" / name).mkdir(parents=True)
-    Workspace(tmp_path, Redactor())
+    DiagnosisFolder(tmp_path, Redactor())
     assert len(list(tmp_path.glob("diagnoses/2*"))) == DIAGNOSES_KEPT
     assert (tmp_path / "diagnoses/20200101-000029-x").exists()
     assert (tmp_path / "diagnoses/notes").exists()

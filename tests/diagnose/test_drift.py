@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_gpuflaky.diagnose.drift import compare
-from pytest_gpuflaky.diagnose.past import Past
+from pytest_gpuflaky.diagnose.drift import Past, compare
 from pytest_gpuflaky.gpu.model import Card, Environment
 from pytest_gpuflaky.records.model import Attempt, ProcessOrder, RunRecord, TestRecord
 from pytest_gpuflaky.text import json_text

@@ -8,9 +8,15 @@ from diagnose.planted_cases import KINDS, PREDECESSORS, diagnose_model, make_cas
 
 from pytest_gpuflaky import classify
 from pytest_gpuflaky.diagnose.investigation import Investigation
-from pytest_gpuflaky.diagnose.model import Experiment, Observation, Series, Stopped
-from pytest_gpuflaky.diagnose.modes import parse_modes
-from pytest_gpuflaky.diagnose.statistics import p_value, rate_ruled_out
+from pytest_gpuflaky.diagnose.model import (
+    Experiment,
+    Observation,
+    Series,
+    Stopped,
+    p_value,
+    parse_modes,
+    rate_ruled_out,
+)
 from pytest_gpuflaky.diagnose.verdicts import conclude
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.shrinking import Shrinker

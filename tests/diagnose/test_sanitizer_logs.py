@@ -4,7 +4,7 @@ import pytest
 
 from pytest_gpuflaky.diagnose import sanitizer
 from pytest_gpuflaky.diagnose.model import Observation
-from pytest_gpuflaky.diagnose.sanitizer_log import Finding, read_log
+from pytest_gpuflaky.diagnose.sanitizer import SanitizerError, read_log
 
 PASSED = Observation("passed")
 WRITE = "Invalid __global__ write of size 4 bytes"
@@ -42,7 +42,7 @@ def test_each_spelling_of_a_place(place, kernel, source):
         "    Host Frame: [0x2b8316]",
         "               in /lib/libcuda.so.1",
     )
-    assert found.findings == [Finding(WRITE, kernel, source)]
+    assert found.findings == [SanitizerError(WRITE, kernel, source)]
 
 
 @pytest.mark.parametrize(
@@ -50,18 +50,18 @@ def test_each_spelling_of_a_place(place, kernel, source):
     [
         (
             [WRITE, "    at store()+0xb0 in util.cuh:39", "        Device Frame: fill()+0x30 in fill.cu:44"],
-            Finding(WRITE, "fill()", "util.cuh:39"),
+            SanitizerError(WRITE, "fill()", "util.cuh:39"),
         ),
         (
             [WRITE, "    at 0x10 in util.cuh:3:store", "    Device Frame:fill.cu:9:ns::fill(int) [0x30]"],
-            Finding(WRITE, "ns::fill(int)", "util.cuh:3"),
+            SanitizerError(WRITE, "ns::fill(int)", "util.cuh:3"),
         ),
         (
             [
                 "Error: Race reported between Write access at sum(int *)+0x90 in sum.cu:41",
                 "    and Read access at sum(int *)+0x100 in sum.cu:51 [1,508 hazards]",
             ],
-            Finding("Race between Write and Read access", "sum(int *)", "sum.cu:41"),
+            SanitizerError("Race between Write and Read access", "sum(int *)", "sum.cu:41"),
         ),
         (
             [
@@ -69,20 +69,20 @@ def test_each_spelling_of_a_place(place, kernel, source):
                 "(0,0,0) :",
                 "    Write Thread (35,0,0) at sum(int *)+0x90 in sum.cu:44",
             ],
-            Finding("Potential RAW hazard detected", "sum(int *)", "sum.cu:44"),
+            SanitizerError("Potential RAW hazard detected", "sum(int *)", "sum.cu:44"),
         ),
         (
             ["Barrier error detected. Divergent thread(s) in block.", "    at scan()+0xf0 in scan.cu:79"],
-            Finding("Barrier error detected. Divergent thread(s) in block", "scan()", "scan.cu:79"),
+            SanitizerError("Barrier error detected. Divergent thread(s) in block", "scan()", "scan.cu:79"),
         ),
         (
             ["Host API memory access error at host access to 0x77cf00 of size 3,840 bytes"],
-            Finding("Host API memory access error"),
+            SanitizerError("Host API memory access error"),
         ),
-        (["Leaked 1,024 bytes at 0x7879c08"], Finding("Leaked memory")),
+        (["Leaked 1,024 bytes at 0x7879c08"], SanitizerError("Leaked memory")),
         (
             ["A kind from a later release", "    at k()+0x10 in k.cu:1"],
-            Finding("A kind from a later release", "k()", "k.cu:1"),
+            SanitizerError("A kind from a later release", "k()", "k.cu:1"),
         ),
     ],
 )
@@ -95,7 +95,7 @@ def test_a_finding_is_reported_once_for_all_threads_and_ranks_and_before_its_ech
     threads = [(WRITE, f"    at k()+0x{n}0 in k.cu:5", f"    by thread ({n},0,0)", "") for n in range(3)]
     one_rank = log(echo, *(line for thread in threads for line in thread), "ERROR SUMMARY: 4 errors")
     check = sanitizer.judge("memcheck", PASSED, [one_rank, one_rank])
-    assert check.findings == [Finding(WRITE, "k()", "k.cu:5", 6), Finding(echo[:-1], count=2)]
+    assert check.findings == [SanitizerError(WRITE, "k()", "k.cu:5", 6), SanitizerError(echo[:-1], count=2)]
 
 
 def test_pytests_own_rules_are_not_findings():

@@ -1,0 +1,245 @@
+"""What passes between a diagnosis and its pytest processes: a plan in, a journal out, and what it shows.
+
+No file's name ends in `.json`, which in the history folder would mean a run record.
+"""
+
+import faulthandler
+import json
+import math
+import os
+import pickle
+import signal
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from enum import IntEnum, auto
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from pytest_gpuflaky import errors
+from pytest_gpuflaky.diagnose.model import Observation
+from pytest_gpuflaky.gpu.ranks import Rank, current_rank
+from pytest_gpuflaky.ipc.journal import JournalWriter, entries, payload_at
+
+
+@dataclass(frozen=True)
+class ExperimentPlan:
+    """Printed commands name such files, so a field is never removed or renamed."""
+
+    order: list[str] = field(default_factory=list)
+    """Node ids; the last is the subject."""
+    results: str | None = None
+    """The folder for journals."""
+    survey: bool = False
+    """List the tests, and run none."""
+    variables: dict[str, str | None] = field(default_factory=dict)
+    patterns: list[str] = field(default_factory=list)
+    pools_off: bool = False
+    remote: bool = False
+    """Whether the process may be on another machine than the diagnosis."""
+
+    def write(self, path: Path) -> Path:
+        path.write_text(json.dumps(asdict(self)), encoding="utf-8")
+        return path
+
+    @classmethod
+    def read(cls, path: Path) -> "ExperimentPlan":
+        return cls(**json.loads(path.read_text(encoding="utf-8")))
+
+
+class Survey(NamedTuple):
+    root: Path
+    files: dict[str, str]
+    """By node id."""
+    order: list[str]
+
+
+class Event(IntEnum):
+    HELLO = auto()
+    """With the process's `Rank`, or None."""
+    SURVEY = auto()
+    START = auto()
+    """With a node id."""
+    RUINED = auto()
+    """With the node id of an earlier test that left the context ruined."""
+    BLOCKING = auto()
+    """With whether launches block."""
+    OVERWRITTEN = auto()
+    """With a sentence about a variable."""
+    PASSED = auto()
+    SKIPPED = auto()
+    FAILED = auto()
+    """These three are the subject's, each with an `Observation`."""
+    TRACEBACK = auto()
+    FINISH = auto()
+    """The subject has been torn down."""
+
+
+class EventWriter:
+    """Each pytest has a folder. In it each process has a journal, since a test or a plugin may fork."""
+
+    def __init__(self, plan: ExperimentPlan) -> None:
+        self._folder = Path(plan.results, f"{socket.gethostname()}-{os.getpid()}") if plan.results else None
+        self._remote = plan.remote
+        self._journals: dict[Path, JournalWriter] = {}
+        self.write(Event.HELLO, current_rank(os.environ))
+
+    def write(self, event: Event, value: object = None) -> None:
+        if self._folder is None:
+            return
+        path = self._folder / f"{os.getpid()}.events"
+        if path not in self._journals:
+            self._folder.mkdir(exist_ok=True)
+            path.touch()
+            self._journals[path] = JournalWriter(path)
+        self._journals[path].append(event, -1, pickle.dumps((time.time(), value)))
+        if self._remote:  # A mapping's pages would stay on this machine.
+            with path.open("r+b") as file:
+                os.fsync(file)
+
+    def record_fatal_signals(self) -> None:
+        """These stacks tell a rank that crashed from one that was stopped, and show where a hang is."""
+        if self._folder:
+            flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+            crash, stop = (os.open(self._folder / name, flags, 0o666) for name in ("crash", "stop"))
+            faulthandler.enable(crash)
+            faulthandler.register(signal.SIGTERM, stop, chain=True)
+
+
+def new_events(results: Path, offsets: dict[Path, int]) -> Iterator[int]:
+    """The kinds of those written since the last call with these `offsets`."""
+    for path in results.glob("*/*.events"):
+        with path.open("rb") as file:
+            for entry in entries(file, offsets.get(path, 0)):
+                offsets[path] = entry.end
+                yield entry.kind
+
+
+class ProcessEvents:
+    """What one pytest wrote."""
+
+    def __init__(self, folder: Path) -> None:
+        self._events: list[tuple[int, float, Any]] = []
+        for path in folder.glob("*.events"):
+            with path.open("rb") as file:
+                for entry in entries(file):
+                    when, value = pickle.loads(payload_at(file, entry.offset))
+                    self._events.append((entry.kind, when, value))
+        self.rank: Rank | None = self.first(Event.HELLO)
+        self._crash = folder / "crash"
+        self.crash_stack, self.stop_stack = (
+            file.read_text(encoding="utf-8", errors="replace") if file.exists() else ""
+            for file in (self._crash, folder / "stop")
+        )
+
+    def every(self, event: Event) -> list[Any]:
+        return [value for kind, _, value in self._events if kind == event]
+
+    def first(self, event: Event) -> Any:
+        return next(iter(self.every(event)), None)
+
+    @property
+    def stacks(self) -> str:
+        """What pytest's own output lacks if the process did not live to print it."""
+        if not (stack := self.crash_stack or self.stop_stack):
+            return ""
+        who = f"Rank {self.rank.number}" if self.rank else "The process"
+        what = "crashed" if self.crash_stack else "was stopped"
+        return f"{who} {what} here:\n{stack}\n{self.first(Event.TRACEBACK) or ''}"
+
+    @property
+    def failed_at(self) -> float:
+        """When it failed, or else gave its last sign of life."""
+        last = self._crash.stat().st_mtime if self.crash_stack else self._events[-1][1]
+        return next((when for kind, when, _ in self._events if kind == Event.FAILED), last)
+
+
+class _RankResult(NamedTuple):
+    seen: Observation
+    fate: str
+    time: float = math.inf
+    """When it failed of its own accord."""
+
+    @property
+    def precedence(self) -> tuple[int, float]:
+        """Any failure fails the group, and the earliest is the cause. A rank may skip while others pass."""
+        return ("failed", "never_ran", "passed", "skipped").index(self.seen.status), self.time
+
+
+CutShort = Literal["deadline", "stragglers"] | None
+
+
+@dataclass(frozen=True)
+class FinishedRun:
+    status: int | None
+    """None if the process could not be killed."""
+    seconds: float
+    cut_short: CutShort
+    output: str
+    """The end of what it printed."""
+    processes: list[ProcessEvents]
+
+    def observe(self, nodeid: str, blocking: bool, patterns: Sequence[str]) -> Observation:
+        if not self.processes:
+            return self._never_began()
+        ranks = [
+            (events.rank.number if events.rank else index, self._result(events, nodeid, patterns))
+            for index, events in enumerate(self.processes)
+        ]
+        size = max(events.rank.size if events.rank else 0 for events in self.processes)
+        if len(ranks) < size:
+            seen = Observation("never_ran", message="a rank never reported; is this folder on a shared disk?")
+            silent = set(range(size)).difference(dict(ranks))
+            ranks += [(number, _RankResult(seen, "never reported")) for number in silent]
+        first, decisive = min(ranks, key=lambda rank: (rank[1].precedence, rank[0]))
+        several = len(ranks) > 1
+        return replace(
+            decisive.seen,
+            overwritten=tuple(dict.fromkeys(s for p in self.processes for s in p.every(Event.OVERWRITTEN))),
+            blocking_as_asked=all(
+                b == blocking for p in self.processes for b in p.every(Event.BLOCKING)[-1:]
+            ),
+            ruined_by=next((test for p in self.processes for test in p.every(Event.RUINED)), None),
+            first_rank=first if several and decisive.time < math.inf else None,
+            ranks=tuple(sorted((number, result.fate) for number, result in ranks)) if several else (),
+        )
+
+    def _result(self, events: ProcessEvents, nodeid: str, patterns: Sequence[str]) -> _RankResult:
+        if seen := events.first(Event.FAILED):
+            return _RankResult(seen, "failed", events.failed_at)
+        if seen := (events.every(Event.FINISH) and events.first(Event.PASSED)) or events.first(Event.SKIPPED):
+            return _RankResult(seen, seen.status)
+        if not (started := events.every(Event.START)):
+            return _RankResult(self._never_began(), "never ran")
+        if started[-1] != nodeid:
+            seen = Observation("never_ran", message=f"{started[-1]} ended the process", ended_by=started[-1])
+            return _RankResult(seen, "never ran")
+        if not events.crash_stack and (events.stop_stack or self.cut_short):
+            late = self.cut_short == "deadline"
+            message = f"Still running after {self.seconds:.0f} s" if late else "Stopped by SIGTERM"
+            seen = Observation("failed", "timed_out" if late else "crashed", message)
+            return _RankResult(seen, "timed out" if late else "stopped while still running")
+        error = errors.classify_last_words(self.output, patterns)
+        message = f"The process died ({self._how_it_ended})" + (f": {error.message}" if error else "")
+        return _RankResult(Observation("failed", "crashed", message, error), "crashed", events.failed_at)
+
+    def _never_began(self) -> Observation:
+        if self.cut_short == "deadline":
+            return Observation("never_ran", message=f"no test began within {self.seconds:.0f} s")
+        message = f"pytest ended with {self._how_it_ended}: {last_line(self.output)}"
+        return Observation("never_ran", message=message)
+
+    @property
+    def _how_it_ended(self) -> str:
+        status = self.status
+        return str(signal.strsignal(-status)) if status and status < 0 else f"exit status {status}"
+
+
+def read_events(results: Path) -> list[ProcessEvents]:
+    everyone = (ProcessEvents(path) for path in sorted(results.iterdir()) if path.is_dir())
+    return [events for events in everyone if events.every(Event.HELLO)]
+
+
+def last_line(text: str) -> str:
+    return next((line.removeprefix("E ").strip() for line in reversed(text.splitlines()) if line.strip()), "")
