@@ -20,13 +20,13 @@ SECTIONS = {
     "Keep the quarantine": {
         "add": "registry",
         "remove": "registry",
-        "list": "registry",
+        "list": "listing",
         "import": "importing",
-        "release": "release",
+        "release": "listing",
         "sync": "sync",
     },
     "Share with the team": {"history": "history"},
-    "Gate a pull request": {"check": "check", "lint": "lint"},
+    "Gate a pull request": {"check": "listing", "lint": "lint"},
 }
 MODULES = {name: module for commands in SECTIONS.values() for name, module in commands.items()}
 

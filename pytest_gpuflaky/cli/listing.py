@@ -1,23 +1,299 @@
-"""What `list`, `check` and `release` share: finding the whole quarantine, and showing an entry."""
+"""`gpuflaky list`, `check` and `release`, which survey the whole quarantine, markers included."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import click
 
-from pytest_gpuflaky.cli.output import warn
+from pytest_gpuflaky.cli.output import format_option, say, warn
+from pytest_gpuflaky.cli.project import history_option, registry_option, settings_for_reading
+from pytest_gpuflaky.cli.registry import show_details
 from pytest_gpuflaky.problems import InputError
+from pytest_gpuflaky.quarantine.entry import Entry
 from pytest_gpuflaky.quarantine.links import Links
-from pytest_gpuflaky.quarantine.survey import Listing, Survey, survey_tests
+from pytest_gpuflaky.quarantine.registry import load_registry
+from pytest_gpuflaky.quarantine.status import EntryStatus, Ledger, Threshold
+from pytest_gpuflaky.quarantine.survey import (
+    Listing,
+    Survey,
+    check_budget,
+    check_entries,
+    check_matches,
+    count_quarantined,
+    hidden_by,
+    list_quarantine,
+    survey_tests,
+)
+from pytest_gpuflaky.quarantine.values import read_budget, utc_today
+from pytest_gpuflaky.records.history import load_records
+from pytest_gpuflaky.report.findings import counted
 from pytest_gpuflaky.settings import Settings
+from pytest_gpuflaky.text import json_text
 
-collect_option = click.option(
+_collect_option = click.option(
     "--no-collect", is_flag=True, help="Do not collect the tests: quicker, but blind to markers."
 )
-pytest_arguments = click.argument("arguments", metavar="[-- PYTEST_ARGUMENTS]", nargs=-1)
+_pytest_arguments = click.argument("arguments", metavar="[-- PYTEST_ARGUMENTS]", nargs=-1)
+_DEFAULT = Threshold()
+_HEADINGS = {
+    "ready": "Ready for release",
+    "gathering": "Not enough evidence yet",
+    "failing": "Still failing",
+    "no_evidence": "No evidence",
+}
+_Rows = list[tuple[Listing, EntryStatus]]
 
 
-def survey_if_possible(settings: Settings, arguments: Sequence[str]) -> Survey | None:
+@click.command()
+@format_option("json")
+@_collect_option
+@registry_option
+@_pytest_arguments
+def list_command(
+    output_format: str, no_collect: bool, registry: str | None, arguments: tuple[str, ...]
+) -> None:
+    """Show the registry's entries and the quarantine markers.
+
+    Arguments after -- go to pytest, which collects the tests to find the markers.
+    """
+    settings = settings_for_reading(registry)
+    loaded = load_registry(settings.registry)
+    listings = list_quarantine(
+        loaded, None if no_collect else _survey_if_possible(settings, arguments), settings.root
+    )
+    links = Links(settings.root, loaded.issue_url)
+    if output_format == "json":
+        today = utc_today()
+        rows = [_listing_json(each, links) | {"expired": each.entry.expired(today)} for each in listings]
+        click.echo(json_text({"entries": rows}))
+        return
+    for listing in listings:
+        say(f"{listing.entry.test}  ({_origin(listing)})")
+        show_details(listing.entry, links)
+        say()
+    markers = len(listings) - len(loaded.entries)
+    if listings:
+        say(f"{counted(len(loaded.entries), 'entry', 'entries')} and {counted(markers, 'marker')}.")
+    else:
+        say("Nothing is in quarantine. To add a test: gpuflaky add TEST --issue REF --reason TEXT")
+
+
+def _origin(listing: Listing) -> str:
+    place = f"marker at {listing.place}" if listing.entry.source == "marker" else listing.place
+    return place if listing.tests is None else f"{place}, {counted(len(listing.tests), 'test')}"
+
+
+@click.command()
+@click.option(
+    "--budget", metavar="N", help="The most tests in quarantine: 40, or 2%. Default: the registry's."
+)
+@format_option("json")
+@_collect_option
+@registry_option
+@_pytest_arguments
+def check_command(
+    budget: str | None, output_format: str, no_collect: bool, registry: str | None, arguments: tuple[str, ...]
+) -> None:
+    """Fail if the quarantine is stale, unlinked or too large.
+
+    Finds entries and markers that have expired, have no issue, are duplicates or match no test, and
+    exits 1 if there are any. Arguments after -- go to pytest, which collects the tests.
+    """
+    settings = settings_for_reading(registry)
+    if registry and not settings.registry.exists():
+        raise InputError(f"--registry: {settings.registry} does not exist.")
+    loaded = load_registry(settings.registry)
+    budget = _usable_budget(budget or loaded.budget, no_collect)
+    survey = None if no_collect else survey_tests(settings.root, arguments)
+    listings = list_quarantine(loaded, survey, settings.root)
+    findings = list(check_entries(listings, utc_today()))
+    quarantined = count_quarantined(listings, utc_today())
+    collected = len(survey.nodeids) if survey else None
+    if survey:
+        findings += check_matches(listings, survey)
+        _mention_unchecked(listings, survey)
+    if budget:
+        findings += check_budget(budget, quarantined, collected or 0, settings.registry.name)
+    if output_format == "json":
+        totals = {
+            "entries": len(listings),
+            "quarantined": quarantined,
+            "collected": collected,
+            "budget": budget,
+        }
+        click.echo(json_text({"findings": list(map(asdict, findings)), **totals}))
+    else:
+        for finding in findings:
+            say(f"{finding.place}: {finding.rule}: {finding.message}")
+        result = counted(len(findings), "problem") if findings else "No problems"
+        size = f", which quarantine {quarantined} of {counted(collected, 'test')}" if collected else ""
+        say(f"{result} in {counted(len(listings), 'entry or marker', 'entries and markers')}{size}.")
+    click.get_current_context().exit(1 if findings else 0)
+
+
+def _usable_budget(text: str | None, no_collect: bool) -> str | None:
+    try:
+        budget = None if text is None else read_budget(text)
+    except ValueError as error:
+        raise InputError(f"--budget: {error}") from None
+    if budget and budget.endswith("%") and no_collect:
+        raise InputError(
+            f"A budget of {budget} needs the tests. Drop --no-collect, or give --budget a number."
+        )
+    return budget
+
+
+def _mention_unchecked(listings: list[Listing], survey: Survey) -> None:
+    for listing in listings:
+        if not listing.tests and (module := hidden_by(listing.entry.test, survey.skipped)):
+            warn(f"{listing.entry.test} was not looked for: {module} skips itself on this machine.")
+
+
+def _share(context: click.Context, parameter: click.Parameter, text: str) -> float:
+    try:
+        share = float(text.strip().removesuffix("%")) / (100 if "%" in text else 1)
+    except ValueError:
+        share = 0
+    if not 1e-9 <= share < 1:
+        raise click.BadParameter(f"expected a share between 0 and 1, such as 0.01 or 1%, not {text!r}")
+    return share
+
+
+@click.command()
+@click.option("--write", is_flag=True, help="Remove the entries that are ready from the registry.")
+@click.option(
+    "--max-rate",
+    metavar="SHARE",
+    default=f"{_DEFAULT.max_rate:.0%}",
+    callback=_share,
+    help=f"The failure rate to rule out. Default: {_DEFAULT.max_rate:.0%}.",
+)
+@click.option(
+    "--confidence",
+    metavar="SHARE",
+    default=f"{_DEFAULT.confidence:.0%}",
+    callback=_share,
+    help=f"How surely to rule it out. Default: {_DEFAULT.confidence:.0%}.",
+)
+@click.option(
+    "--min-runs",
+    metavar="N",
+    type=click.IntRange(1),
+    default=_DEFAULT.runs,
+    help=f"The fewest runs that the passes must come from. Default: {_DEFAULT.runs}.",
+)
+@format_option("json")
+@_collect_option
+@registry_option
+@history_option
+@_pytest_arguments
+def release_command(
+    write: bool,
+    max_rate: float,
+    confidence: float,
+    min_runs: int,
+    output_format: str,
+    no_collect: bool,
+    registry: str | None,
+    history: str | None,
+    arguments: tuple[str, ...],
+) -> None:
+    """List quarantined tests that have proved healthy.
+
+    The evidence comes from runs with --gpuflaky-quarantined=only or run, and --gpuflaky-repeat. Arguments
+    after -- go to pytest, which collects the tests to find the markers.
+    """
+    settings = settings_for_reading(registry, history)
+    if history and settings.history and not settings.history.exists():
+        raise InputError(f"--history: {settings.history} does not exist.")
+    loaded = load_registry(settings.registry)
+    survey = None if no_collect else _survey_if_possible(settings, arguments)
+    threshold = Threshold(max_rate, confidence, min_runs)
+    rows = _weigh(list_quarantine(loaded, survey, settings.root), settings.history, threshold)
+    ready = [each.entry for each, status in rows if status.state == "ready"]
+    removed = _remove(settings.registry, ready) if write else []
+    if output_format == "json":
+        links = Links(settings.root, loaded.issue_url)
+        entries = [
+            _listing_json(each, links) | _status_json(status) | {"removed": each.entry in removed}
+            for each, status in rows
+        ]
+        click.echo(
+            json_text({"threshold": asdict(threshold) | {"passes": threshold.passes}, "entries": entries})
+        )
+    elif rows:
+        _show(rows, threshold)
+        _advise(rows, removed, write, settings.registry)
+    else:
+        say("Nothing is in quarantine.")
+
+
+def _weigh(listings: list[Listing], history: Path | None, threshold: Threshold) -> _Rows:
+    ledger = Ledger((listing.entry for listing in listings), markers_from_records=False)
+    for record in load_records([history] if history and listings else [], warn):
+        ledger.add(record)
+    for listing in listings:
+        if listing.tests:
+            ledger.expect(listing.entry, listing.tests)
+    return list(zip(listings, ledger.statuses(threshold), strict=True))
+
+
+def _remove(registry: Path, ready: list[Entry]) -> list[Entry]:
+    from pytest_gpuflaky.quarantine.editing import edit_registry
+
+    removed: list[Entry] = []
+    if any(entry.source == "registry" for entry in ready):
+        with edit_registry(registry) as editor:
+            for entry in ready:
+                # An entry that somebody has changed meanwhile is not the one that was judged.
+                if entry in editor.entries:
+                    editor.remove(entry)
+                    removed.append(entry)
+    return removed
+
+
+def _status_json(status: EntryStatus) -> dict[str, Any]:
+    return {
+        "state": status.state,
+        "summary": status.summary,
+        "missing_passes": status.missing_passes,
+        "missing_runs": status.missing_runs,
+        "evidence": list(map(asdict, status.tests)),
+    }
+
+
+def _show(rows: _Rows, threshold: Threshold) -> None:
+    say(
+        f"A test needs {counted(threshold.passes, 'pass', 'passes')} since its last failure, over at least "
+        f"{counted(threshold.runs, 'run')}: a failure rate under {threshold.max_rate * 100:g}% "
+        f"at {threshold.confidence * 100:g}% confidence."
+    )
+    for state, heading in _HEADINGS.items():
+        if group := [(listing, status) for listing, status in rows if status.state == state]:
+            say()
+            say(f"{heading}:")
+        for listing, status in group:
+            say(f"  {listing.entry.test} ({listing.place})")
+            say(f"    {status.summary}")
+    say()
+
+
+def _advise(rows: _Rows, removed: list[Entry], write: bool, registry: Path) -> None:
+    ready = [listing for listing, status in rows if status.state == "ready"]
+    if removed:
+        say(f"Removed {counted(len(removed), 'entry', 'entries')} from {registry.name}.")
+    elif not write and any(listing.entry.source == "registry" for listing in ready):
+        say("To remove the entries that are ready: gpuflaky release --write")
+    for listing in ready:
+        if listing.entry.source == "marker":
+            say(f"Delete the gpu_quarantine marker at {listing.place} by hand.")
+    if any(status.state in ("gathering", "no_evidence") for _, status in rows):
+        say("To gather evidence: pytest -p pytest_gpuflaky --gpuflaky-quarantined=only --gpuflaky-repeat=100")
+
+
+def _survey_if_possible(settings: Settings, arguments: Sequence[str]) -> Survey | None:
     """The registry is worth showing even on a machine that cannot import the tests."""
     try:
         survey = survey_tests(settings.root, arguments)
@@ -29,7 +305,7 @@ def survey_if_possible(settings: Settings, arguments: Sequence[str]) -> Survey |
     return survey
 
 
-def listing_json(listing: Listing, links: Links) -> dict[str, Any]:
+def _listing_json(listing: Listing, links: Links) -> dict[str, Any]:
     entry = listing.entry
     table = entry.as_table()
     return {

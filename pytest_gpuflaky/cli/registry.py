@@ -1,4 +1,4 @@
-"""`gpuflaky add`, `remove` and `list`."""
+"""`gpuflaky add` and `remove`."""
 
 import difflib
 import os
@@ -11,19 +11,14 @@ from typing import Any
 
 import click
 
-from pytest_gpuflaky.cli.listing import collect_option, listing_json, pytest_arguments, survey_if_possible
-from pytest_gpuflaky.cli.output import format_option, say, warn
-from pytest_gpuflaky.cli.project import project_settings, registry_option, settings_for_reading
+from pytest_gpuflaky.cli.output import say, warn
+from pytest_gpuflaky.cli.project import project_settings, registry_option
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.quarantine.entry import Entry, read_entry
 from pytest_gpuflaky.quarantine.links import Links
 from pytest_gpuflaky.quarantine.matching import Matcher
-from pytest_gpuflaky.quarantine.registry import load_registry
-from pytest_gpuflaky.quarantine.survey import Listing, list_quarantine
 from pytest_gpuflaky.quarantine.values import is_placeholder, read_text, utc_today
 from pytest_gpuflaky.records.history import find_records, read_records
-from pytest_gpuflaky.report.findings import counted
-from pytest_gpuflaky.text import json_text
 
 _RECENT_RUNS = 10
 _when_option = click.option(
@@ -80,7 +75,7 @@ def add_command(
         entry = replace(entry, when=(old or entry).when, signature=(old and old.signature) or signature)
         entry = editor.put(entry)
     say(f"{'Updated' if old else 'Added'} {entry.test} in {settings.registry.name}")
-    _show_details(entry, Links(settings.root, editor.registry.issue_url))
+    show_details(entry, Links(settings.root, editor.registry.issue_url))
     if is_placeholder(entry.issue):
         warn(f"{entry.issue} is no issue, so `gpuflaky check` fails until you add the test again with one.")
     file = entry.test.partition("::")[0]
@@ -117,40 +112,6 @@ def remove_command(test: str, when: tuple[str, ...], registry: str | None) -> No
         say(f"It is still covered by the entry {_name(entry)}")
 
 
-@click.command()
-@format_option("json")
-@collect_option
-@registry_option
-@pytest_arguments
-def list_command(
-    output_format: str, no_collect: bool, registry: str | None, arguments: tuple[str, ...]
-) -> None:
-    """Show the registry's entries and the quarantine markers.
-
-    Arguments after -- go to pytest, which collects the tests to find the markers.
-    """
-    settings = settings_for_reading(registry)
-    loaded = load_registry(settings.registry)
-    listings = list_quarantine(
-        loaded, None if no_collect else survey_if_possible(settings, arguments), settings.root
-    )
-    links = Links(settings.root, loaded.issue_url)
-    if output_format == "json":
-        today = utc_today()
-        rows = [listing_json(each, links) | {"expired": each.entry.expired(today)} for each in listings]
-        click.echo(json_text({"entries": rows}))
-        return
-    for listing in listings:
-        say(f"{listing.entry.test}  ({_origin(listing)})")
-        _show_details(listing.entry, links)
-        say()
-    markers = len(listings) - len(loaded.entries)
-    if listings:
-        say(f"{counted(len(loaded.entries), 'entry', 'entries')} and {counted(markers, 'marker')}.")
-    else:
-        say("Nothing is in quarantine. To add a test: gpuflaky add TEST --issue REF --reason TEXT")
-
-
 def _recent_signature(entry: Entry, history: Path | None) -> str:
     """That of the test's latest GPU error, so that tests which flake from the same cause share its issue."""
     matcher = Matcher([entry])
@@ -167,12 +128,7 @@ def _name(entry: Entry) -> str:
     return f"{entry.test} (when {entry.when})" if str(entry.when) else entry.test
 
 
-def _origin(listing: Listing) -> str:
-    place = f"marker at {listing.place}" if listing.entry.source == "marker" else listing.place
-    return place if listing.tests is None else f"{place}, {counted(len(listing.tests), 'test')}"
-
-
-def _show_details(entry: Entry, links: Links) -> None:
+def show_details(entry: Entry, links: Links) -> None:
     details = {
         "reason": entry.reason,
         "issue": links.resolve(entry.issue) or "none yet",

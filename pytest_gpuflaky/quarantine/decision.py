@@ -12,10 +12,9 @@ from typing import Any
 from pytest_gpuflaky.errors.model import GpuError
 from pytest_gpuflaky.gpu.blocking import BLOCKING_VARIABLES
 from pytest_gpuflaky.problems import InputError
-from pytest_gpuflaky.quarantine.conditions import ALWAYS
+from pytest_gpuflaky.quarantine.conditions import ALWAYS, ThisMachine
 from pytest_gpuflaky.quarantine.entry import Entry, read_entry
 from pytest_gpuflaky.quarantine.links import Links
-from pytest_gpuflaky.quarantine.machine import ThisMachine
 from pytest_gpuflaky.quarantine.matching import Matcher
 from pytest_gpuflaky.quarantine.registry import load_registry, read_registry_text
 from pytest_gpuflaky.quarantine.values import read_issue_url, utc_today

@@ -23,12 +23,13 @@ import tomlkit
 
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.quarantine.entry import READERS, Entry
-from pytest_gpuflaky.quarantine.layout import Block, split_blocks
 from pytest_gpuflaky.quarantine.registry import (
     FORMAT_VERSION,
     MAX_BYTES,
+    Block,
     parse_registry,
     read_registry_text,
+    split_blocks,
     too_large,
 )
 from pytest_gpuflaky.quarantine.values import utc_today
@@ -181,8 +182,6 @@ def _rewrite(text: str, old: Entry, new: Entry) -> str:
 @contextmanager
 def edit_registry(path: Path, timeout_seconds: float = LOCK_TIMEOUT_SECONDS) -> Iterator[Editor]:
     """Hold the lock for the block, and write the changes if it ends without an exception."""
-    from pytest_gpuflaky.quarantine import schema  # noqa: F401 - slow, so imported before others must wait
-
     target = Path(os.path.realpath(path))
     with _locked(target, timeout_seconds):
         editor = Editor(path, read_registry_text(path))

@@ -95,7 +95,7 @@ def read_entry(table: Mapping[str, object]) -> Entry:
     """An entry from the registry's keys and values as typed. Raises ValueError."""
     fields = read_fields(values.read_table(table, READERS))
     if "test" not in fields:
-        raise ValueError("test: this key is required")
+        raise ValueError('test: this key is required, as in test = "tests/test_a.py::test_b".')
     return Entry(**fields)
 
 

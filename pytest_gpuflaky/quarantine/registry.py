@@ -1,23 +1,26 @@
-"""Read the registry. To change it, see `editing`."""
+"""Read the registry, and find where each entry stands in its text. To change it, see `editing`."""
 
 import os
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.quarantine.conditions import KEYS
 from pytest_gpuflaky.quarantine.entry import Entry, read_entry
 from pytest_gpuflaky.quarantine.values import read_budget, read_issue_url, suggestion
 
-if TYPE_CHECKING:
-    from pydantic_core import ErrorDetails
-
 FORMAT_VERSION = 1
 MAX_BYTES = 16 * 2**20
+_HEADER = re.compile(r"""[ \t]*\[\[[ \t]*(["']?)quarantine\1[ \t]*\]\]""")
+# Strings and comments are matched only to be stepped over: they may hold what looks like a header.
+_TOKEN = re.compile(
+    rf"""^{_HEADER.pattern}|\"\"\"(?:\\.|[^\\])*?\"{{3,5}}|'''.*?'{{3,5}}|"(?:\\.|[^"\\])*"|'[^']*'|\#[^\n]*""",
+    re.MULTILINE | re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -31,14 +34,13 @@ class Registry:
     @cached_property
     def lines(self) -> list[int | None]:
         """The line on which each entry starts. Entries written as an inline array have none."""
-        from pytest_gpuflaky.quarantine.layout import split_blocks
 
         return [block.line for block in split_blocks(self.text)[1]] or [None] * len(self.entries)
 
 
 def load_registry(path: Path) -> Registry:
     """A missing file is an empty registry. Raises InputError."""
-    return parse_registry(path, read_registry_text(path), quickly=True)
+    return parse_registry(path, read_registry_text(path))
 
 
 def read_registry_text(path: Path) -> str:
@@ -68,40 +70,31 @@ def too_large(path: Path) -> str:
     )
 
 
-def parse_registry(path: Path, text: str, quickly: bool = False) -> Registry:
-    """`quickly` imports pydantic only to explain a fault: the import would slow every pytest run."""
+def parse_registry(path: Path, text: str) -> Registry:
     text = text.removeprefix("\ufeff")
     if not text:
         return Registry(path)
     document = _parse_toml(path, text)
     _check_top_level(path, text, document)
-    if quickly:
-        with suppress(ValueError):
-            return _read_directly(path, text, document)
-    from pydantic import ValidationError
+    settings: dict[str, Any] = {}
+    for key, read in (("issue_url", read_issue_url), ("budget", read_budget), ("quarantine", _read_array)):
+        try:
+            settings[key] = read(document[key]) if key in document else None
+        except ValueError as error:
+            raise InputError(f"{_place(path, text, key)}: {key}: {error}") from None
+    entries: list[Entry] = []
+    for table in settings.pop("quarantine") or ():
+        try:
+            entries.append(read_entry(table))
+        except ValueError as error:
+            raise InputError(_explain(path, text, len(entries), str(error))) from None
+    return Registry(path, tuple(entries), text=text, **settings)
 
-    from pytest_gpuflaky.quarantine.schema import RegistryFile
 
-    try:
-        file = RegistryFile.model_validate(document)
-    except ValidationError as error:
-        raise InputError(_explain(path, text, error.errors()[0])) from None
-    entries = tuple(table.entry() for table in file.quarantine)
-    return Registry(path, entries, file.issue_url, file.budget, text)
-
-
-def _read_directly(path: Path, text: str, document: dict[str, Any]) -> Registry:
-    """With the same readers as the models in `schema`."""
-    tables = document.get("quarantine", [])
-    if not isinstance(tables, list):
-        raise ValueError("not an array")
-    return Registry(
-        path,
-        tuple(map(read_entry, tables)),
-        read_issue_url(document["issue_url"]) if "issue_url" in document else None,
-        read_budget(document["budget"]) if "budget" in document else None,
-        text,
-    )
+def _read_array(value: object) -> list[object]:
+    if not isinstance(value, list):
+        raise ValueError("start each entry with [[quarantine]], in double brackets.")
+    return value
 
 
 def _parse_toml(path: Path, text: str) -> dict[str, Any]:
@@ -149,7 +142,6 @@ def _check_top_level(path: Path, text: str, document: dict[str, Any]) -> None:
             f"{_place(path, text, 'version')}: this is format version {version}, "
             f"but this release reads version {FORMAT_VERSION}. {cure}"
         )
-    document["version"] = FORMAT_VERSION
     known = ("version", "issue_url", "budget", "quarantine")
     for key in document:
         if key not in known:
@@ -159,28 +151,17 @@ def _check_top_level(path: Path, text: str, document: dict[str, Any]) -> None:
             raise InputError(f"{_place(path, text, key)}: unknown key {key!r}. {cure}")
 
 
-def _explain(path: Path, text: str, problem: "ErrorDetails") -> str:
-    from pytest_gpuflaky.quarantine.layout import split_blocks
-
-    key, *inner = problem["loc"]
-    message = problem["msg"].removeprefix("Value error, ")
-    if not inner:
-        message = (
-            "start each entry with [[quarantine]], in double brackets." if key == "quarantine" else message
-        )
-        return f"{_place(path, text, str(key))}: {key}: {message}"
-    number, field = int(inner[0]), "".join(map(str, inner[1:]))
-    if problem["type"] == "missing":
-        message = 'this key is required, as in test = "tests/test_a.py::test_b".'
-    named = re.match(r"unknown key '(.+?)'", message)
-    if named and named[1] in ("version", "issue_url", "budget"):
-        message = f"{named[1]} belongs at the top of the file, above the first [[quarantine]]."
-    elif named and not field and named[1].lower() in KEYS:
-        message = f"{named[1]} is a condition. Write it as when = {{ {named[1]} = ... }}."
-    place = str(path)
-    if blocks := split_blocks(text)[1]:
-        place = _place(path, blocks[number].text, field or (named[1] if named else ""), blocks[number].line)
-    return f"{place} (entry {number + 1}): {field + ': ' if field else ''}{message}"
+def _explain(path: Path, text: str, number: int, message: str) -> str:
+    """`message` is `read_entry`'s, which starts with the key at fault."""
+    unknown = re.match(r"unknown key '(.+?)'", message)
+    key = unknown[1] if unknown else message.partition(":")[0]
+    if unknown and key in ("version", "issue_url", "budget"):
+        message = f"{key} belongs at the top of the file, above the first [[quarantine]]."
+    elif unknown and key.lower() in KEYS:
+        message = f"{key} is a condition. Write it as when = {{ {key} = ... }}."
+    blocks = split_blocks(text)[1]
+    place = _place(path, blocks[number].text, key, blocks[number].line) if blocks else path
+    return f"{place} (entry {number + 1}): {message}"
 
 
 def _place(path: Path, text: str, key: str, first_line: int = 1) -> str:
@@ -189,3 +170,36 @@ def _place(path: Path, text: str, key: str, first_line: int = 1) -> str:
     )
     line = first_line + (text.count("\n", 0, found.start()) if found else 0)
     return f"{path}, line {line}"
+
+
+@dataclass
+class Block:
+    before: str
+    """The blank lines and comments between the previous block and this one."""
+    text: str
+    line: int = 0
+
+
+def split_blocks(text: str) -> tuple[str, list[Block], str]:
+    """Valid TOML as its top-level keys, a block for each `[[quarantine]]`, and its closing comments."""
+    starts = [token.start() for token in _TOKEN.finditer(text) if token[1] is not None]
+    head, gap = _split_off_comments(text[: starts[0]] if starts else text)
+    blocks = []
+    line = (head + gap).count("\n") + 1
+    for start, end in pairwise([*starts, len(text)]):
+        body, following = _split_off_comments(text[start:end])
+        blocks.append(Block(gap, body, line))
+        gap, line = following, line + text.count("\n", start, end)
+    return head, blocks, gap
+
+
+def _split_off_comments(text: str) -> tuple[str, str]:
+    lines = re.findall(r"[^\n]*\n|[^\n]+", text)
+    kept = len(lines)
+    while kept and lines[kept - 1].strip()[:1] in ("", "#"):
+        kept -= 1
+    if kept and kept < len(lines) and ('"""' in text or "'''" in text):
+        # A line that starts with # may be the end of a string.
+        strings = [token for token in _TOKEN.finditer(text) if token[0][0] in "\"'"]
+        kept = max(kept, text.count("\n", 0, strings[-1].end()) + 1 if strings else 0)
+    return "".join(lines[:kept]), "".join(lines[kept:])

@@ -1,9 +1,9 @@
-"""Each entry's standing, and the evidence for its release.
+"""Each entry's status, and the evidence for its release.
 
 ledger = Ledger(registry.entries)
 for record in records:  # in any order
     ledger.add(record)
-for standing in ledger.standings(): ...
+for status in ledger.statuses(): ...
 """
 
 import math
@@ -36,7 +36,7 @@ class Threshold:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class ReleaseEvidence:
     """What one test has shown since its last failure."""
 
     nodeid: str
@@ -48,13 +48,13 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Standing:
+class EntryStatus:
     entry: Entry
     state: Literal["ready", "gathering", "failing", "no_evidence"]
     summary: str
     """The evidence, or how much is missing, or that there is none."""
     expired: bool
-    tests: tuple[Evidence, ...]
+    tests: tuple[ReleaseEvidence, ...]
     """Every test seen under the entry, the one furthest from release first."""
     missing_passes: int
     missing_runs: int
@@ -148,7 +148,7 @@ class Ledger:
             if nodeid in logs or nodeid.partition("[")[0] not in met:
                 logs[nodeid].exists = True
 
-    def standings(self, threshold: Threshold | None = None, today: date | None = None) -> list[Standing]:
+    def statuses(self, threshold: Threshold | None = None, today: date | None = None) -> list[EntryStatus]:
         """In the order of the entries, and then the markers that were learnt."""
         logs = [(entry, self._logs[entry]) for entry in self._entries]
         logs += [
@@ -215,7 +215,7 @@ def _enter(
         log.trials.append(_Trial(record.started_at, record.run_id, launch, record.rank, passes, failed))
 
 
-def _weigh(nodeid: str, log: _Log) -> tuple[Evidence, set[str]]:
+def _weigh(nodeid: str, log: _Log) -> tuple[ReleaseEvidence, set[str]]:
     """The ranks of one launch are one run, and pass or fail together."""
     failures = [trial for trial in log.trials if trial.failed]
     last = max(failures, default=None)
@@ -228,10 +228,12 @@ def _weigh(nodeid: str, log: _Log) -> tuple[Evidence, set[str]]:
             run_ids.add(trial.run_id)
     passes = sum(max(by_rank.values()) for by_rank in by_launch.values())
     last_run = max((trial.started_at for trial in log.trials), default=None)
-    return Evidence(nodeid, passes, len(by_launch), last.started_at if last else None, last_run), run_ids
+    return ReleaseEvidence(
+        nodeid, passes, len(by_launch), last.started_at if last else None, last_run
+    ), run_ids
 
 
-def _judge(entry: Entry, logs: dict[str, _Log], threshold: Threshold, today: date) -> Standing:
+def _judge(entry: Entry, logs: dict[str, _Log], threshold: Threshold, today: date) -> EntryStatus:
     newest = _day(max((log.last_seen for log in logs.values()), default=""))
     weighed = [
         _weigh(nodeid, log)
@@ -251,7 +253,7 @@ def _judge(entry: Entry, logs: dict[str, _Log], threshold: Threshold, today: dat
     summary = _summarise(entry, state, tests, missing_passes, missing_runs)
     first_seen = min((log.first_seen for log in logs.values() if log.last_seen), default=None)
     run_ids = frozenset(run_id for _, own in weighed for run_id in own)
-    return Standing(
+    return EntryStatus(
         entry,
         state,
         summary,
@@ -264,13 +266,13 @@ def _judge(entry: Entry, logs: dict[str, _Log], threshold: Threshold, today: dat
     )
 
 
-def _progress(test: Evidence, threshold: Threshold) -> tuple[float, bool, int, str]:
+def _progress(test: ReleaseEvidence, threshold: Threshold) -> tuple[float, bool, int, str]:
     share = min(test.passes / threshold.passes, test.runs / threshold.runs)
     return share, test.last_failure is None, test.passes, test.nodeid
 
 
 def _summarise(
-    entry: Entry, state: str, tests: list[Evidence], missing_passes: int, missing_runs: int
+    entry: Entry, state: str, tests: list[ReleaseEvidence], missing_passes: int, missing_runs: int
 ) -> str:
     if state == "no_evidence":
         return "no evidence: it has not run in quarantine" + (

@@ -7,7 +7,7 @@ from datetime import date, datetime
 from pytest_gpuflaky.quarantine.entry import Entry
 from pytest_gpuflaky.quarantine.links import Links
 from pytest_gpuflaky.quarantine.matching import Matcher
-from pytest_gpuflaky.quarantine.status import Standing
+from pytest_gpuflaky.quarantine.status import EntryStatus
 from pytest_gpuflaky.records.history import parse_time
 from pytest_gpuflaky.records.model import RunRecord
 from pytest_gpuflaky.report import actions, patterns
@@ -40,7 +40,7 @@ def build_report(
         digest.add(record)
         quarantine.add(record)
         suite.add(record)
-    standings = quarantine.standings(now.date())
+    standings = quarantine.statuses(now.date())
     suite_size, held, sizes = suite.measure([standing.entry for standing in standings], now.date())
     rows = [_row(standing, links, sizes, now.date()) for standing in standings]
     marks = patterns.marks_by_test(digest)
@@ -76,7 +76,7 @@ def build_report(
     )
 
 
-def _row(standing: Standing, links: Links, sizes: Counter[Entry], today: date) -> QuarantineRow:
+def _row(standing: EntryStatus, links: Links, sizes: Counter[Entry], today: date) -> QuarantineRow:
     entry = standing.entry
     since = entry.added or (standing.first_seen and parse_time(standing.first_seen).date())
     return QuarantineRow(
@@ -98,7 +98,7 @@ def _test_actions(
     digest: Digest,
     tests: list[TestSummary],
     marks: dict[str, str],
-    standings: list[Standing],
+    standings: list[EntryStatus],
     victims: list[Victim],
 ) -> list[Action]:
     matcher = Matcher(standing.entry for standing in standings if not standing.expired)

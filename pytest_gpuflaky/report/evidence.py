@@ -1,4 +1,4 @@
-"""The quarantine as the history shows it: each entry's standing, and the records that it rests on."""
+"""The quarantine as the history shows it: each entry's status, and the records that it rests on."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.quarantine.entry import Entry
 from pytest_gpuflaky.quarantine.matching import Matcher
 from pytest_gpuflaky.quarantine.registry import load_registry
-from pytest_gpuflaky.quarantine.status import GONE_AFTER, Ledger, Standing
+from pytest_gpuflaky.quarantine.status import GONE_AFTER, EntryStatus, Ledger
 from pytest_gpuflaky.records.history import find_records, parse_time, read_record
 from pytest_gpuflaky.records.model import QuarantineNote, RunRecord
 
@@ -41,13 +41,13 @@ class Quarantine:
             (nodeid, (note, day)) for nodeid, note in notes.items() if note.source == "marker"
         )
 
-    def standings(self, today: date, markers_seen_within: timedelta = GONE_AFTER) -> list[Standing]:
+    def statuses(self, today: date, markers_seen_within: timedelta = GONE_AFTER) -> list[EntryStatus]:
         markers = {
             note.test for note, day in self._marked.values() if self._newest - day <= markers_seen_within
         }
-        standings = self._ledger.standings(today=today)
+        statuses = self._ledger.statuses(today=today)
         return [
-            found for found in standings if found.entry.source == "registry" or found.entry.test in markers
+            found for found in statuses if found.entry.source == "registry" or found.entry.test in markers
         ]
 
 
@@ -96,7 +96,7 @@ def needed_for_release(old: list[Path], registry: Path, today: date) -> set[Path
             continue
         run_ids[path] = record.run_id
         quarantine.add(record)
-    standings = quarantine.standings(today, markers_seen_within=timedelta.max)
-    needed = {run_id for standing in standings for run_id in standing.run_ids}
+    statuses = quarantine.statuses(today, markers_seen_within=timedelta.max)
+    needed = {run_id for status in statuses for run_id in status.run_ids}
     # A record that cannot be read may be from a newer release, so it stays.
     return {path for path in old if path not in run_ids or run_ids[path] in needed}

@@ -60,7 +60,7 @@ def run_script(script, path):
     start = """
         import os, signal, sys
         from pathlib import Path
-        import pytest_gpuflaky.quarantine.schema
+        import tomli
         from pytest_gpuflaky.quarantine.editing import edit_registry
         from pytest_gpuflaky.quarantine.entry import Entry
         path = Path(sys.argv[1])

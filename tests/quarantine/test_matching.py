@@ -4,9 +4,8 @@ import re
 import pytest
 
 from pytest_gpuflaky.gpu.model import Card, Environment
-from pytest_gpuflaky.quarantine.conditions import read_conditions
+from pytest_gpuflaky.quarantine.conditions import ThisMachine, read_conditions
 from pytest_gpuflaky.quarantine.entry import Entry, read_entry
-from pytest_gpuflaky.quarantine.machine import ThisMachine
 from pytest_gpuflaky.quarantine.matching import Matcher, literal_test
 
 

@@ -14,7 +14,6 @@ from pytest_gpuflaky.quarantine.conditions import KEYS
 from pytest_gpuflaky.quarantine.editing import edit_registry
 from pytest_gpuflaky.quarantine.entry import READERS, Entry, read_entry
 from pytest_gpuflaky.quarantine.registry import MAX_BYTES, load_registry, parse_registry
-from pytest_gpuflaky.quarantine.schema import RegistryFile
 
 DOCS = Path(__file__).parents[2] / "docs"
 CLEAN = {
@@ -33,7 +32,6 @@ def registry_text(**keys):
 
 def only_entry(text):
     registry = parse_registry(Path("gpuflaky.toml"), text)
-    assert parse_registry(registry.path, text, quickly=True) == registry
     [entry] = registry.entries
     return entry
 
@@ -166,9 +164,8 @@ def documented_registry():
     return (DOCS / "quarantine.md").read_text(encoding="utf-8").split("```toml\n")[1].split("```")[0]
 
 
-def test_the_published_schema_is_that_of_the_models_and_accepts_the_documented_file():
+def test_the_published_schema_has_the_readers_keys_and_accepts_the_documented_file():
     schema = json.loads((DOCS / "schemas/registry.json").read_text(encoding="utf-8"))
-    assert schema == {"$schema": schema["$schema"], **RegistryFile.model_json_schema()}
     keys = schema["$defs"]["EntryTable"]["properties"]
     assert (list(keys), tuple(keys["when"]["properties"])) == (list(READERS), KEYS)
     document = json.loads(json.dumps(tomli.loads(documented_registry()), default=str))

@@ -45,8 +45,8 @@ def judge(records, entry=ENTRY, collected=()):
     for record in records:
         ledger.add(record)
     ledger.expect(entry, collected)
-    [standing] = ledger.standings()
-    return standing
+    [status] = ledger.statuses()
+    return status
 
 
 @pytest.mark.parametrize(
@@ -80,10 +80,10 @@ def test_the_threshold_is_the_fewest_passes_that_bound_the_rate(rate, confidence
         ([run(0, held([FAIL])), *nights(100, 100, 100)], "ready", "300 passes in 3 runs since it failed"),
     ],
 )
-def test_an_entrys_standing(records, state, summary):
-    standing = judge(records)
-    assert standing.state == state
-    assert summary in standing.summary
+def test_an_entrys_status(records, state, summary):
+    status = judge(records)
+    assert status.state == state
+    assert summary in status.summary
 
 
 def test_the_order_of_records_does_not_matter_and_the_evidence_names_its_runs():
@@ -99,8 +99,8 @@ def test_passes_from_before_the_entry_was_added_are_no_evidence():
 
 
 def test_ordinary_passes_count_once_the_entry_has_expired():
-    standing = judge([ordinary(number, ".") for number in range(10)], replace(ENTRY, expires=day(5)))
-    assert (standing.tests[0].passes, standing.expired) == (4, True)
+    status = judge([ordinary(number, ".") for number in range(10)], replace(ENTRY, expires=day(5)))
+    assert (status.tests[0].passes, status.expired) == (4, True)
 
 
 def test_only_runs_that_met_the_conditions_count():
@@ -141,12 +141,12 @@ def test_an_entry_for_many_tests_waits_for_its_weakest():
 def test_a_duplicate_entry_does_not_double_the_evidence():
     ledger = Ledger([ENTRY, ENTRY])
     ledger.add(run(1, held([PASS])))
-    assert [standing.tests[0].passes for standing in ledger.standings()] == [1, 1]
+    assert [status.tests[0].passes for status in ledger.statuses()] == [1, 1]
 
 
 def test_markers_are_learnt_from_the_records():
     ledger = Ledger([])
     for number in range(3):
         ledger.add(run(number, held([PASS] * 100, note=QuarantineNote("marker", TEST, issue=f"#{number}"))))
-    [standing] = ledger.standings()
-    assert (standing.entry, standing.state) == (Entry(TEST, "#2", source="marker"), "ready")
+    [status] = ledger.statuses()
+    assert (status.entry, status.state) == (Entry(TEST, "#2", source="marker"), "ready")
