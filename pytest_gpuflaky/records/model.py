@@ -67,6 +67,12 @@ class Attempt:
     """What NVML had to say: Xids, ECC counts, other holders of memory."""
     replayed: int = 0
     """For a retry, how many earlier tests its process ran first. 0 means that it ran alone."""
+    not_replayed: int = 0
+    """For a retry in place, how many earlier tests it went without."""
+    obstacle: str = ""
+    """Why the machine, and not the test, is to blame: it had no usable GPU, or others held the card."""
+    leaked_bytes: int = 0
+    """GPU memory that earlier tests had kept, and without which this one would have fitted."""
     speaker: str | None = None
     """Who printed the error, where that was a child process or a log file."""
     quotation: str = ""
