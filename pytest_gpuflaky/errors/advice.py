@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from pytest_gpuflaky.errors.kinds import NAMED
+from pytest_gpuflaky.errors.kinds import NAMED, xid
 from pytest_gpuflaky.errors.model import GpuError
-from pytest_gpuflaky.errors.statuses import xid
 
 
 class Advice(NamedTuple):

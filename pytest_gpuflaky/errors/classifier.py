@@ -1,26 +1,51 @@
-"""From an exception or from text to the one GPU error that most likely caused the rest."""
+"""From an exception or from text to the GPU errors in it, the likeliest root cause first."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar, cast
 
-from pytest_gpuflaky.errors.cuda import kind_of_code
 from pytest_gpuflaky.errors.custom import compile_patterns
-from pytest_gpuflaky.errors.exceptions import links_of
-from pytest_gpuflaky.errors.lines import Finding, distance_from_cause, outlasts_handling
+from pytest_gpuflaky.errors.kinds import distance_from_cause, kind_of_code, outlasts_handling
+from pytest_gpuflaky.errors.lines import Evidence, LineMatch
 from pytest_gpuflaky.errors.model import GpuError, Quotation
 from pytest_gpuflaky.errors.output import Output
-from pytest_gpuflaky.errors.rules import Evidence
 from pytest_gpuflaky.errors.scanning import blocks_of, scan
 
+# Past this many signatures, further ones are counted with the other errors of their name.
+MOST_GROUPS = 500
+
+_MOST_EXCEPTIONS = 10_000
+# How the messages of pytest.raises and of unittest's comparisons of text begin.
+_COMPARISONS = ("Regex ", "Pattern ", "'", '"', "b'", "{'", "['")
+
+_Value = TypeVar("_Value")
+
 Mask = Callable[[str], str]
-_Judge = Callable[[Output, int, Finding], bool]
+_Judge = Callable[[Output, int, LineMatch], bool]
 
 
 class _Found(NamedTuple):
     error: GpuError
     output: Output
     number: int
+
+
+class _Link(NamedTuple):
+    text: str
+    handled: bool
+    """Whether it was caught, and what was raised meanwhile does not name it as its cause."""
+    from_child: bool = False
+    """Whether the text is the output of a child process that failed."""
+
+
+@dataclass
+class Group:
+    error: GpuError
+    """The first occurrence."""
+    first_line: int
+    count: int = 0
+    """The lines that report it."""
 
 
 def classify(
@@ -37,7 +62,7 @@ def classify(
         return root_cause(each.error for each in _read(text, patterns, mask))
     found = [
         (each.error, link.handled)
-        for link in links_of(exception_or_text)
+        for link in _links_of(exception_or_text)
         for each in _read(link.text, patterns, mask, Output.explains_death if link.from_child else None)[:1]
     ]
     if all(handled for _, handled in found):
@@ -64,6 +89,17 @@ def classify_output(text: str, patterns: Sequence[str] = (), *, mask: Mask = str
 def classify_last_words(text: str, patterns: Sequence[str] = (), *, mask: Mask = str) -> GpuError | None:
     """The GPU error of which a process died, given its output."""
     return root_cause(each.error for each in _read(text, patterns, mask, Output.explains_death))
+
+
+def group_errors(blocks: Iterable[str], patterns: Sequence[str] = ()) -> list[Group]:
+    """The likeliest root cause comes first. The blocks are the log's text, cut anywhere."""
+    groups: dict[str, Group] = {}
+    for number, (error, _, _) in scan(blocks, compile_patterns(patterns), may_skim=True):
+        key = error.signature if error.signature in groups or len(groups) < MOST_GROUPS else error.name
+        if key not in groups:
+            groups[key] = Group(error, number)
+        groups[key].count += 1
+    return sorted(groups.values(), key=lambda group: distance_from_cause(group.error))
 
 
 def root_cause(errors: Iterable[GpuError | None]) -> GpuError | None:
@@ -102,3 +138,90 @@ def _distinct(text: str, patterns: Sequence[str], judge: _Judge | None) -> list[
         if is_better and (judge is None or judge(output, number, finding)):
             best[error.signature] = rank, _Found(error, output, number)
     return [found for _, found in sorted(best.values(), key=lambda each: each[0])]
+
+
+def _links_of(exception: object) -> Iterator[_Link]:
+    """The texts in which a GPU error may be named, the latest first. No test's exception is trusted."""
+    seen: dict[int, object] = {}
+    waiting = deque([(exception, False)])
+    while waiting and len(seen) < _MOST_EXCEPTIONS:
+        current, handled = waiting.pop()
+        if id(current) in seen or not _is_a(current, "BaseException"):
+            continue
+        seen[id(current)] = current
+        is_outcome = _is_a(current, "Skipped", "XFailed", "SkipTest")
+        if _is_a(current, "CalledProcessError", "TimeoutExpired"):
+            # Its own message quotes the command line, which is not evidence.
+            for stream in ("output", "stderr"):
+                yield _Link(_text(_attribute(current, stream)), handled, from_child=True)
+        elif not is_outcome:
+            yield _Link(_report(current), handled)
+        waiting.extend((inner, handled) for inner in _causes(current))
+        if _follows_from_context(current):
+            # Last in line, so that an exception which is also someone's cause is reached as that first.
+            waiting.appendleft((_attribute(current, "__context__"), handled or not is_outcome))
+
+
+def _causes(exception: object) -> list[object]:
+    # Ray keeps the task's exception in `cause`, and torch.compile in `inner_exception`.
+    inner = [_attribute(exception, name) for name in ("__cause__", "cause", "inner_exception")]
+    arguments = [] if _is_a(exception, "AssertionError") else _items(exception, "args")
+    return [*inner, *_items(exception, "exceptions"), *arguments]
+
+
+def _follows_from_context(exception: object) -> bool:
+    """An assertion in an `except` block, like a `pytest.raises` mismatch, is the test's own judgement."""
+    return not _is_a(exception, "AssertionError") and _attribute(exception, "__suppress_context__") is False
+
+
+def _report(exception: object) -> str:
+    """The exception as the last lines of a traceback show it."""
+    message = _text(exception)
+    if _is_a(exception, "AssertionError"):
+        message = _without_comparison(message)
+    kind = type(exception)
+    name = kind.__name__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__name__}"
+    return "\n".join([f"{name}: {message}", *map(_text, _items(exception, "__notes__"))])
+
+
+def _without_comparison(message: str) -> str:
+    """Keep an assertion's own message, as in `assert child.returncode == 0, child.stderr`."""
+    if message.startswith(_COMPARISONS) or " differ: " in message[:20]:
+        return ""
+    own, found, comparison = f"\n{message}".partition("\nassert ")
+    if not found:
+        return message
+    comparison = comparison.partition("\n")[0]
+    if not own:
+        return f"assert {comparison}"
+    compares_text = comparison.startswith(("'", '"')) or comparison.endswith(("'", '"'))
+    return "" if compares_text else own[1:]
+
+
+def _is_a(value: object, *names: str) -> bool:
+    """By name, which needs no import of pytest or subprocess, and runs none of the value's own code."""
+    return any(kind.__name__ in names for kind in type(value).__mro__)
+
+
+def _items(exception: object, name: str) -> list[object]:
+    value = _attribute(exception, name)
+    return list(cast("list[object]", value)) if type(value) in (tuple, list) else []
+
+
+def _attribute(exception: object, name: str) -> object:
+    return _attempt(lambda: getattr(exception, name, None))
+
+
+def _text(value: object) -> str:
+    if type(value) is bytes:
+        return value.decode(errors="replace")
+    return _attempt(lambda: str(value)) or ""
+
+
+def _attempt(read: Callable[[], _Value]) -> _Value | None:
+    try:
+        return read()
+    except KeyboardInterrupt:
+        raise
+    except BaseException:  # Such as pytest.fail, which is not an Exception.
+        return None

@@ -1,17 +1,15 @@
-"""How programs print a CUDA or HIP error: by name, by description or by number."""
+"""How CUDA's errors are printed, by name, description or number, and what NVIDIA's driver and tools say."""
 
 import re
 
-from pytest_gpuflaky.errors.cuda import BY_CODE
-from pytest_gpuflaky.errors.rules import FAILED_CHECK, Evidence, Rule
-from pytest_gpuflaky.errors.statuses import (
-    cuda_name,
-    cuda_number,
-    failed_driver_check,
-    failed_runtime_check,
-    hip_name,
-    modern_number,
-)
+from pytest_gpuflaky.errors.kinds import BY_CODE, BY_NAME, Kind, kind_of_printed_number, xid
+from pytest_gpuflaky.errors.lines import FAILED_CHECK, Evidence, Rule
+
+# HIP numbers its errors as CUDA does, and mostly takes its names from the driver's or the runtime's.
+_HIP_NAMES = {name.replace("_", "").removeprefix("cudaerror"): kind for name, kind in BY_NAME.items()} | {
+    "eccnotcorrectable": BY_CODE[214],
+    "invalidkernelfile": BY_CODE[218],
+}
 
 _DRIVER_CALLS = "ctx|mem|init|device|module|launch|stream|event|link|func|graph|ipc|library|pointer|array"
 # Text that announces a failed CUDA or HIP call.
@@ -103,6 +101,38 @@ _FILLER = (
 _FAILED = r"\w{0,40}(?:\([^\n]{0,120}?\))?:? (?:failed|returned|return value|error)"
 
 
+def _cuda_name(name: str) -> Kind | None:
+    return BY_NAME.get(name)
+
+
+def _hip_name(suffix: str) -> Kind | None:
+    return _HIP_NAMES.get(suffix.replace("_", ""))
+
+
+def _cuda_number(number: str) -> Kind | None:
+    return kind_of_printed_number(int(number))
+
+
+def _modern_number(number: str) -> Kind | None:
+    """For the driver API and HIP, whose numbers never changed."""
+    return BY_CODE.get(int(number))
+
+
+def _failed_runtime_check(rest: str) -> Kind | None:
+    return kind_of_printed_number(_compared_with_zero(rest))
+
+
+def _failed_driver_check(rest: str) -> Kind | None:
+    return BY_CODE.get(_compared_with_zero(rest))
+
+
+def _compared_with_zero(rest: str) -> int:
+    """glog's CHECK_EQ prints both sides, as in "(700 vs. 0)"."""
+    sides = re.search(r" vs\. (\d{1,3})\)", rest)
+    left = rest[: sides.start()].rpartition("(")[2] if sides else ""
+    return max(int(left), int(sides[1])) if sides and left.isdecimal() else 0
+
+
 def _description(text: str, code: int, unmistakable: bool) -> Rule:
     pattern = text.lower()
     if not pattern.replace(" ", "").isalpha():
@@ -122,14 +152,26 @@ def _description(text: str, code: int, unmistakable: bool) -> Rule:
 
 
 def _number(start: str, modern: bool = False, after: str = "") -> Rule:
-    return Rule(start + _NUMBER, modern_number if modern else cuda_number, Evidence.NUMBER, after)
+    return Rule(start + _NUMBER, _modern_number if modern else _cuda_number, Evidence.NUMBER, after)
+
+
+# Words in the names of cudadebugger.h's exceptions, and the error that a call would have returned.
+_DEVICE_EXCEPTIONS = {
+    "illegal_instr": 715, "address_space": 717, "misaligned_address": 716, "_pc": 718, "stack": 714,
+    "assert": 710, "tmem_leak": 721, "_addr": 700, "mmu_fault": 700,
+}  # fmt: skip
+
+
+def _device_exception(name: str) -> Kind | None:
+    name = re.sub("[ -]", "_", name)
+    return BY_CODE[next((code for word, code in _DEVICE_EXCEPTIONS.items() if word in name), 719)]
 
 
 CUDA_RULES = (
-    Rule(r"cuda_error_\w{1,60}", cuda_name, Evidence.NAME),
-    Rule(r"cudaerror[a-z]{1,60}", cuda_name, Evidence.NAME),
-    Rule(r"hiperror([a-z]{1,60})", hip_name, Evidence.NAME),
-    Rule(r"hip_error_?(\w{1,60})", hip_name, Evidence.NAME),
+    Rule(r"cuda_error_\w{1,60}", _cuda_name, Evidence.NAME),
+    Rule(r"cudaerror[a-z]{1,60}", _cuda_name, Evidence.NAME),
+    Rule(r"hiperror([a-z]{1,60})", _hip_name, Evidence.NAME),
+    Rule(r"hip_error_?(\w{1,60})", _hip_name, Evidence.NAME),
     # 300 shares its description with 200.
     *(
         _description(kind.description, code, code in _UNMISTAKABLE)
@@ -162,10 +204,10 @@ CUDA_RULES = (
     _number(r"but received [^\n]{1,80}?:(?=\d+ != cudasuccess)"),
     _number(r"fail to [^\n]{1,80}? result = ", modern=True, after="cuda|gpu"),
     # Numba puts the number first.
-    Rule(r"\] call to cu(?<=\[(\d\d\d)\] call to cu)", modern_number, Evidence.NUMBER),
-    Rule(r"cudasuccess([^\n]{0,200})", failed_runtime_check, Evidence.NUMBER),
-    Rule(r"cuda_success([^\n]{0,200})", failed_driver_check, Evidence.NUMBER),
-    Rule(r"hipsuccess([^\n]{0,200})", failed_driver_check, Evidence.NUMBER),
+    Rule(r"\] call to cu(?<=\[(\d\d\d)\] call to cu)", _modern_number, Evidence.NUMBER),
+    Rule(r"cudasuccess([^\n]{0,200})", _failed_runtime_check, Evidence.NUMBER),
+    Rule(r"cuda_success([^\n]{0,200})", _failed_driver_check, Evidence.NUMBER),
+    Rule(r"hipsuccess([^\n]{0,200})", _failed_driver_check, Evidence.NUMBER),
     Rule("cuda_?success", "GPU_KERNEL_FAILED", after=FAILED_CHECK),
     Rule("hipsuccess", "GPU_KERNEL_FAILED", after=FAILED_CHECK),
     # An exception that names no error in the table. Far into a line, its words may merely have been cut off.
@@ -175,4 +217,36 @@ CUDA_RULES = (
         "GPU_KERNEL_FAILED",
         after="^.{0,250}$",
     ),
+)
+NVIDIA_DRIVER = (
+    Rule(r"xid \((?:pci:)?[\w:.]{1,20}\): (\d{1,3})\b", xid),
+    Rule(r"xid(?: error)?[ =:]{1,2}(\d{1,3})\b", xid, after="nvrm|gpu|nvidia|xidcriticalerror"),
+    Rule("fallen off the bus", "GPU_LOST", after="gpu|nvrm"),
+    Rule("gpu_reset_required", "GPU_RESET_REQUIRED"),
+    Rule("nvmlerror_resetrequired", "GPU_RESET_REQUIRED"),
+    Rule("rminitadapter failed", "GPU_LOST"),
+    Rule("gsp timeout", "GPU_RESET_REQUIRED", after="nvrm"),
+    Rule(r"sxid \(pci:[\w:.]{1,20}\): \d+, fatal", "GPU_RESET_REQUIRED"),
+    Rule("nvidia-container-cli: (?:initialization|device|detection) error", "GPU_INIT_FAILED"),
+    Rule(
+        r"uncorrectable (?:double bit |ecc )error (?:\(dbe\) )?(?:has been )?detected",
+        214,
+        after="gpu|nvrm|cuda",
+    ),
+    Rule("nvrm: api mismatch", "GPU_VERSION_MISMATCH"),
+    Rule("driver not loaded", "GPU_NOT_FOUND", after="nvml"),
+    Rule("nvmlerror_drivernotloaded", "GPU_NOT_FOUND"),
+    Rule("gpu is lost", "GPU_LOST"),
+    Rule("gpu_is_lost", "GPU_LOST"),
+    Rule("nvmlerror_gpuislost", "GPU_LOST"),
+    Rule("unable to determine the device handle for gpu", "GPU_LOST"),
+    Rule("gpu requires (?:reset|restart)", "GPU_RESET_REQUIRED"),
+    Rule("driver/library version mismatch", "GPU_VERSION_MISMATCH"),
+    Rule("failed to initialize nvml", "GPU_INIT_FAILED"),
+    Rule("nvidia-smi has failed because it couldn't communicate", "GPU_NOT_FOUND"),
+    Rule(r"invalid __(?:global|shared|local)__ \S+ of size", 700),
+    Rule(r"received signal cuda_exception_\d", "GPU_KERNEL_FAILED"),
+    Rule("cuda exception: ((?:warp|lane|device|cluster) [a-z -]{1,40})", _device_exception),
+    Rule(r"exception of type cudbg_exception_(\w{1,60})", _device_exception, Evidence.DESCRIPTION),
+    Rule("barrier error detected", "GPU_BARRIER_ERROR", after="========="),
 )

@@ -3,8 +3,8 @@
 A library that prints CUDA's name, description or number needs no row here.
 """
 
-from pytest_gpuflaky.errors import statuses
-from pytest_gpuflaky.errors.rules import FAILED_CHECK, Evidence, Rule
+from pytest_gpuflaky.errors.kinds import NAMED, Kind
+from pytest_gpuflaky.errors.lines import FAILED_CHECK, Evidence, Rule
 
 # What follows a library's name when it reports a failure of its own, and not a numerical error or a success.
 _FAILED = (
@@ -34,10 +34,37 @@ _STATUS_LIBRARIES = (
     "cublas cudnn cusolver cusparse curand cutensor cutensornet custatevec cudss nvjpeg "
     "hipblas hipsolver hipsparse hiprand rocblas rocsparse rocfft rocrand"
 )
+_NOT_FAILURES = ("success", "continue", "perf_degraded", "size_unchanged", "size_increased", "string", "name")
+_ALLOCATION_FAILURES = ("alloc_failed", "allocfailed", "allocation_failed", "device_memory", "memory_error")
+
+_NCCL_TROUBLE = (
+    "fail", "error", "closed", "refused", "timed out", "duplicate gpu", "truncated", "no socket", "invalid",
+    "got completion", "could not", "unreachable", "mismatch", "reset by peer", "no route", "broken pipe",
+)  # fmt: skip
+_NCCL_OPTIONAL = ("libibverbs", "plugin", "libnvidia-ml", "non-fatal", "using default", "disabling")
+
+
+def _nccl_warning(rest: str) -> Kind | None:
+    """NCCL logs its errors as warnings, among others about optional libraries that it does without."""
+    if any(word in rest for word in _NCCL_OPTIONAL) or not any(word in rest for word in _NCCL_TROUBLE):
+        return None
+    return NAMED["NCCL_ERROR"]
+
+
+def _flagcx_warning(rest: str) -> Kind | None:
+    return _nccl_warning(rest) and NAMED["FLAGCX_ERROR"]
+
+
+def _library_status(name: str) -> Kind | None:
+    """A status of cuBLAS or one of its kin."""
+    if name.endswith(_NOT_FAILURES):
+        return None
+    on_device = "host" not in name and any(map(name.count, _ALLOCATION_FAILURES))
+    return Kind(name.upper(), "memory" if on_device else "library", "a GPU library's own status")
 
 
 def _status(pattern: str) -> Rule:
-    return Rule(pattern, statuses.library_status, Evidence.NAME)
+    return Rule(pattern, _library_status, Evidence.NAME)
 
 
 PYTORCH = (
@@ -233,7 +260,7 @@ COLLECTIVES = (
     Rule(r"nccl(?:unhandledcuda|system|internal|remote)error\b", "NCCL_ERROR"),
     Rule(r"ncclinvalid(?:argument|usage)\b", "NCCL_ERROR"),
     Rule(r"nccl_error_(?:unhandled|system|internal|invalid|remote)", "NCCL_ERROR"),
-    Rule(r"nccl warn ([^\n]{0,200})", statuses.nccl_warning),
+    Rule(r"nccl warn ([^\n]{0,200})", _nccl_warning),
     Rule("nccl communicator (?:was aborted|encountered error)", "NCCL_ERROR"),
     Rule("ncclsuccess", "NCCL_ERROR", after=FAILED_CHECK),
     Rule("nccl watchdog thread terminated with exception", "NCCL_ERROR"),
@@ -263,7 +290,7 @@ COLLECTIVES = (
     Rule("flagcx" + _CALL_FAILED, "FLAGCX_ERROR"),
     Rule(r"flagcx(?:unhandled(?:device|ccl)|system|internal|remote)error\b", "FLAGCX_ERROR"),
     Rule(r"flagcx(?:invalid(?:argument|usage)|notsupported)\b", "FLAGCX_ERROR"),
-    Rule(r"flagcx warn ([^\n]{0,200})", statuses.flagcx_warning),
+    Rule(r"flagcx warn ([^\n]{0,200})", _flagcx_warning),
     Rule(r"oneccl: \S+ [^\n]{0,80}exception", "ONECCL_ERROR"),
     Rule(
         r"deepep (?:timeout (?:check|for)|error: timeout|(?:dispatch|combine) [\w ]{1,30}timeout)",
@@ -279,100 +306,6 @@ COLLECTIVES = (
     Rule(r"gtl_debug: [^\n]{0,80}(?:cu|hip|hsa_)\w+", "MPI_CUDA_ERROR"),
     Rule(r"the call to cu\w+ failed", "MPI_CUDA_ERROR"),
 )
-NVIDIA_DRIVER = (
-    Rule(r"xid \((?:pci:)?[\w:.]{1,20}\): (\d{1,3})\b", statuses.xid),
-    Rule(r"xid(?: error)?[ =:]{1,2}(\d{1,3})\b", statuses.xid, after="nvrm|gpu|nvidia|xidcriticalerror"),
-    Rule("fallen off the bus", "GPU_LOST", after="gpu|nvrm"),
-    Rule("gpu_reset_required", "GPU_RESET_REQUIRED"),
-    Rule("nvmlerror_resetrequired", "GPU_RESET_REQUIRED"),
-    Rule("rminitadapter failed", "GPU_LOST"),
-    Rule("gsp timeout", "GPU_RESET_REQUIRED", after="nvrm"),
-    Rule(r"sxid \(pci:[\w:.]{1,20}\): \d+, fatal", "GPU_RESET_REQUIRED"),
-    Rule("nvidia-container-cli: (?:initialization|device|detection) error", "GPU_INIT_FAILED"),
-    Rule(
-        r"uncorrectable (?:double bit |ecc )error (?:\(dbe\) )?(?:has been )?detected",
-        214,
-        after="gpu|nvrm|cuda",
-    ),
-    Rule("nvrm: api mismatch", "GPU_VERSION_MISMATCH"),
-    Rule("driver not loaded", "GPU_NOT_FOUND", after="nvml"),
-    Rule("nvmlerror_drivernotloaded", "GPU_NOT_FOUND"),
-    Rule("gpu is lost", "GPU_LOST"),
-    Rule("gpu_is_lost", "GPU_LOST"),
-    Rule("nvmlerror_gpuislost", "GPU_LOST"),
-    Rule("unable to determine the device handle for gpu", "GPU_LOST"),
-    Rule("gpu requires (?:reset|restart)", "GPU_RESET_REQUIRED"),
-    Rule("driver/library version mismatch", "GPU_VERSION_MISMATCH"),
-    Rule("failed to initialize nvml", "GPU_INIT_FAILED"),
-    Rule("nvidia-smi has failed because it couldn't communicate", "GPU_NOT_FOUND"),
-    Rule(r"invalid __(?:global|shared|local)__ \S+ of size", 700),
-    Rule(r"received signal cuda_exception_\d", "GPU_KERNEL_FAILED"),
-    Rule("cuda exception: ((?:warp|lane|device|cluster) [a-z -]{1,40})", statuses.device_exception),
-    Rule(r"exception of type cudbg_exception_(\w{1,60})", statuses.device_exception, Evidence.DESCRIPTION),
-    Rule("barrier error detected", "GPU_BARRIER_ERROR", after="========="),
-)
-ROCM = (
-    Rule("memory access fault by gpu", 700),
-    Rule("memory critical error by agent", "ROCM_QUEUE_ERROR"),
-    Rule("gpu fault detected: ", "ROCM_QUEUE_ERROR", after="amdgpu"),
-    Rule("uncorrectable hardware errors? detected", "GPU_MEMORY_CORRUPT", after=r"amdgpu.*(?<! 0 )$"),
-    Rule("hip out of memory", 2),
-    Rule("no hip gpus are available", 100),
-    Rule(r"hsa_status_error\w{0,60}", statuses.runtime_status, Evidence.NAME),
-    Rule(
-        "aborting with (?:status|error(?! : hsa_status_error_out_of))",
-        "ROCM_QUEUE_ERROR",
-        after="callbackqueue|rocdevice",
-    ),
-    Rule("hw exception by gpu node", "GPU_HANG"),
-    Rule(r"device-side assertion (?P<detail>`[^\n]{1,200}?') failed", 710),
-    Rule(r"page fault \(src_id", "ROCM_QUEUE_ERROR", after="amdgpu"),
-    Rule(r"ring \w+(?:\.\d)* timeout, signaled", "GPU_HANG", after="amdgpu"),
-    Rule("mes failed to respon", "GPU_HANG", after="amdgpu"),
-    Rule("device lost from bus", "GPU_LOST", after="amdgpu"),
-    Rule("gpu reset begin", "GPU_HANG", after="amdgpu"),
-)
-ASCEND = (
-    Rule("npu out of memory", "GPU_OUT_OF_MEMORY"),
-    Rule(r"acl_error_(?:rt_|ge_|bad_alloc|invalid_param)\w{0,60}", statuses.runtime_status, Evidence.NAME),
-    Rule(
-        r"acl(?:rt|nn|op|init|mdl| stream| api| error(?=[,:]))([^\n]{0,240})",
-        statuses.ascend_call,
-        Evidence.NUMBER,
-    ),
-    Rule(
-        r"rt(?:kernel|stream|mem|malloc|device|event|setdevice)\w* failed: (\d{6})\b", statuses.ascend_number
-    ),
-    Rule(r"runtime result = (\d{6})\b", statuses.ascend_number),
-    Rule(r"failed to allocate memory", "GPU_OUT_OF_MEMORY", after=r"\bel\d{4}"),
-    Rule(": inner error", "GPU_KERNEL_FAILED", after=r"\be[a-z\d]\d{4}$"),
-    Rule("pta call acl api failed", "GPU_KERNEL_FAILED"),
-    Rule("the inner error is reported as above", "GPU_KERNEL_FAILED"),
-    Rule(r"call aclnn\w+ failed", "ASCEND_OPERATOR_ERROR"),
-    Rule("vector core (?:exception|execution is abnormal)", "ASCEND_CORE_EXCEPTION"),
-    Rule("aivec (?:error|exception)", "ASCEND_CORE_EXCEPTION", after="there is|fftsplus"),
-    Rule("aicpu (?:exception|execution is abnormal|kernel execute failed)", "ASCEND_CORE_EXCEPTION"),
-    Rule("address of the mte instruction is out of range", "ASCEND_CORE_EXCEPTION"),
-    Rule(r"npu (?:function )?error[^\n]{0,200}?error code is:? ?(\d{6})\b", statuses.ascend_number),
-    Rule(
-        "aicore (?:error|exception|timeout|execution (?:is abnormal|times out)|kernel execute failed)",
-        "ASCEND_CORE_EXCEPTION",
-    ),
-)
-INTEL_XPU = (
-    Rule("segmentation fault from gpu at", "XPU_PAGE_FAULT"),
-    Rule("unexpected page fault from gpu at", "XPU_PAGE_FAULT"),
-    Rule(r"triton error \[ze\]: \dx(\w+)", statuses.level_zero_number),
-    Rule(r"ze error: [^\n]{0,120}?\dx(\w+)", statuses.level_zero_number),
-    Rule("native api failed\\. native api returns", "GPU_KERNEL_FAILED"),
-    Rule("no xpu devices are available", "GPU_NOT_FOUND"),
-    Rule("allocation is out of device memory", "GPU_OUT_OF_MEMORY"),
-    Rule("xpu out of memory", "GPU_OUT_OF_MEMORY"),
-    Rule(r"ur_result_error_\w{1,60}", statuses.runtime_status, Evidence.NAME),
-    Rule(r"ze_result_error_\w{1,60}", statuses.runtime_status, Evidence.NAME),
-    Rule("cl_out_of_resources", "GPU_OUT_OF_MEMORY", after="native api returns"),
-    Rule(r"pi_error_\w{1,60}", statuses.runtime_status, Evidence.NAME, after=r"\($"),
-)
 
 LIBRARY_RULES = (
     *PYTORCH,
@@ -383,8 +316,4 @@ LIBRARY_RULES = (
     *OTHER_CUDA_PROGRAMS,
     *MATH_LIBRARIES,
     *COLLECTIVES,
-    *NVIDIA_DRIVER,
-    *ROCM,
-    *ASCEND,
-    *INTEL_XPU,
 )

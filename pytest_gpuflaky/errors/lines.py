@@ -1,23 +1,28 @@
-"""Read one line that some rule has matched."""
+"""A rule for one way to word an error, and the reading of a line that some rule has matched."""
 
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from enum import IntEnum
 from typing import NamedTuple
 
 from pytest_gpuflaky.errors import mentions
 from pytest_gpuflaky.errors.custom import CustomPattern
-from pytest_gpuflaky.errors.kinds import Kind
-from pytest_gpuflaky.errors.model import GpuError, spoils_process
-from pytest_gpuflaky.errors.rules import Evidence, Rule
+from pytest_gpuflaky.errors.kinds import BY_CODE, NAMED, Kind, distance_from_cause, outlasts_handling
+from pytest_gpuflaky.errors.model import GpuError
+
+Meaning = int | str | Callable[[str], Kind | None]
+
+# What comes before the name of a successful status when a C++ program finds that it got another.
+FAILED_CHECK = r"check failed|assertion [`'\"]|assertion failed|enforce fail"
+
+_LITERAL_START = re.compile(r"(?:[^\\.()\[?*+{|^$]+(?![?*{])|\\\W(?![?*{]))*")
+_WORD = re.compile("[a-z]+")
 
 MESSAGE_LENGTH = 240
 _LOOK_BACK = 300
 # Checking a match's surroundings is the costly step, so a line of near-matches gets only a few checks.
 _CHECKS_PER_RULE = 3
-_CATEGORY_ORDER = ("hardware", "fault", "memory", "setup", "usage", "library", "collective")
-# Errors that mostly follow another one, or that say only that something failed.
-_CONSEQUENCES = ("CUDA_ERROR_DEINITIALIZED", "GPU_KERNEL_FAILED", "GPU_INIT_FAILED")
 _CALL = r"\b(?:cu(?:da|blas|dnn|fft|solver|sparse)?|hip)(?!Error|Success|Status)[A-Z][a-z][A-Za-z]{2,40}"
 _CLAUSE_OPENERS = (
     "error ",
@@ -34,7 +39,58 @@ _CLAUSE_OPENERS = (
 )
 
 
-class Finding(NamedTuple):
+class Evidence(IntEnum):
+    """How a line identifies its error, the most trusted first."""
+
+    NAME = 0
+    DESCRIPTION = 1
+    NUMBER = 2
+    WORDING = 3
+
+
+class Rule:
+    """One way in which a library words an error.
+
+    `pattern` is matched against lower-case lines. It must start with literal text, by which it is looked
+    up, and must spell digits as `\\d`, since lines are first compared with their digits masked.
+    `meaning` is a CUDA number, the name of a kind, or a reader for the pattern's last group (for the
+    whole match, if it has none). `after` is a pattern that must come shortly before on the same line.
+    With `starts_a_clause`, the match must follow punctuation or a word such as "error", not just any word.
+    """
+
+    def __init__(
+        self,
+        pattern: str,
+        meaning: Meaning,
+        evidence: Evidence = Evidence.WORDING,
+        after: str = "",
+        starts_a_clause: bool = False,
+    ) -> None:
+        self.pattern, self.meaning, self.evidence = pattern, meaning, evidence
+        self.after, self.starts_a_clause = after, starts_a_clause
+        start = _LITERAL_START.match(pattern)
+        self.key = start[0].replace("\\", "") if start else ""
+        self.word: str = max(_WORD.findall(self.key), key=len)
+        self.has_reader = callable(meaning)
+        self.reads_digits = evidence is Evidence.NUMBER or (self.has_reader and "\\d" in pattern)
+        self._regex: re.Pattern[str] | None = None
+
+    @property
+    def regex(self) -> re.Pattern[str]:
+        # Compiling every rule would take many times longer than all the rest of a first call.
+        if self._regex is None:
+            self._regex = re.compile(self.pattern, re.MULTILINE | re.ASCII)
+        return self._regex
+
+    def read(self, match: re.Match[str]) -> Kind | None:
+        if isinstance(self.meaning, int):
+            return BY_CODE[self.meaning]
+        if isinstance(self.meaning, str):
+            return NAMED[self.meaning]
+        return self.meaning(match[match.lastindex or 0])
+
+
+class LineMatch(NamedTuple):
     error: GpuError
     evidence: Evidence
     line: str
@@ -47,19 +103,7 @@ class _Hit(NamedTuple):
     match: re.Match[str]
 
 
-def distance_from_cause(error: GpuError | Kind) -> tuple[int, bool]:
-    """Sorts the likeliest root cause first: a fault explains the library error that follows it."""
-    if error.name in _CONSEQUENCES:
-        return len(_CATEGORY_ORDER), False
-    return _CATEGORY_ORDER.index(error.category), not (error.sticky or spoils_process(error))
-
-
-def outlasts_handling(error: GpuError | Kind) -> bool:
-    """No `except` block can mend a ruined context or a bad card."""
-    return error.category in ("fault", "hardware") and error.name != "GPU_KERNEL_FAILED"
-
-
-def read_line(line: str, rules: Iterable[Rule]) -> Finding | None:
+def read_line(line: str, rules: Iterable[Rule]) -> LineMatch | None:
     lower = line.lower()
     searched = mentions.without_test_names(lower)
     statement = mentions.statement_of(searched)
@@ -76,17 +120,17 @@ def read_line(line: str, rules: Iterable[Rule]) -> Finding | None:
     if not outlasts_handling(best.kind) and mentions.is_python_warning(statement):
         return None
     error = best.kind.error(_message(line, statement, best.match.start()), _detail(best, line))
-    return Finding(error, best.evidence, lower)
+    return LineMatch(error, best.evidence, lower)
 
 
-def read_custom(line: str, patterns: Iterable[CustomPattern]) -> Finding | None:
+def read_custom(line: str, patterns: Iterable[CustomPattern]) -> LineMatch | None:
     for regex, kind in patterns:
         if match := regex.search(line):
             lower = line.lower()
             statement = mentions.statement_of(lower)
             if mentions.is_mention(statement) or mentions.is_quoted(_before(match).lower()):
                 return None
-            return Finding(kind.error(_message(line, statement, match.start())), Evidence.NAME, lower)
+            return LineMatch(kind.error(_message(line, statement, match.start())), Evidence.NAME, lower)
     return None
 
 

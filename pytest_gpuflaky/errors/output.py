@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from pytest_gpuflaky.errors import mentions
-from pytest_gpuflaky.errors.lines import Finding, outlasts_handling
+from pytest_gpuflaky.errors.kinds import outlasts_handling
+from pytest_gpuflaky.errors.lines import LineMatch
 from pytest_gpuflaky.errors.scanning import without_colour
 
 _FATAL = (
@@ -59,7 +60,7 @@ class Output:
         self._text = text
         self._tracebacks: dict[int, _Traceback] = {}
 
-    def counts(self, number: int, finding: Finding) -> bool:
+    def counts(self, number: int, finding: LineMatch) -> bool:
         """Whether the error ended the process that printed it, or the work that it was asked for."""
         index, line, ruinous = number - 1, finding.line, outlasts_handling(finding.error)
         if re.search(_FATAL, line):
@@ -76,7 +77,7 @@ class Output:
             return True
         return index >= self._start_of_last_words and bool(re.search(_GIVES_UP, line))
 
-    def explains_death(self, number: int, finding: Finding) -> bool:
+    def explains_death(self, number: int, finding: LineMatch) -> bool:
         if finding.error.sticky or self.counts(number, finding):
             return True
         index = number - 1

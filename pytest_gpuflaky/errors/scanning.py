@@ -8,17 +8,20 @@ those rules run whose first words occur in it.
 import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate, compress, count
 from math import inf
 
-from pytest_gpuflaky.errors import core_dumps, tracebacks
-from pytest_gpuflaky.errors.cuda_messages import CUDA_RULES
+from pytest_gpuflaky.errors import mentions
+from pytest_gpuflaky.errors.backend_messages import BACKEND_RULES
+from pytest_gpuflaky.errors.cuda_messages import CUDA_RULES, NVIDIA_DRIVER
 from pytest_gpuflaky.errors.custom import CustomPattern
+from pytest_gpuflaky.errors.kinds import outlasts_handling
 from pytest_gpuflaky.errors.library_messages import LIBRARY_RULES
-from pytest_gpuflaky.errors.lines import Finding, outlasts_handling, read_custom, read_line
-from pytest_gpuflaky.errors.rules import Rule
+from pytest_gpuflaky.errors.lines import LineMatch, Rule, read_custom, read_line
+from pytest_gpuflaky.errors.model import GpuError
 
-RULES = (*CUDA_RULES, *LIBRARY_RULES)
+RULES = (*CUDA_RULES, *LIBRARY_RULES, *NVIDIA_DRIVER, *BACKEND_RULES)
 _WORDS = {rule.word for rule in RULES}
 BLOCK_SIZE = 1 << 18
 # A longer line is read in overlapping pieces, each behind the line's head, which says what sort it is.
@@ -29,6 +32,9 @@ _CORE_DUMP_LINES = 60
 _COLOUR = r"(?:\x1b|\^\[|␛)\[[\d;?]{0,30}[A-Za-z]"
 _MASK_DIGITS = bytes.maketrans(b"123456789", b"0" * 9)
 _ONLY_LETTERS = bytes(byte if 97 <= byte <= 122 else 32 for byte in range(256))
+
+_CORE_DUMP_FRAME = r"coredump:\s+#(\d+)\s+0x\w+\s+(\S.*)"
+_LONGEST_KERNEL_NAME = 120
 
 
 def blocks_of(text: str) -> Iterator[str]:
@@ -41,7 +47,7 @@ def without_colour(text: str) -> str:
 
 def scan(
     blocks: Iterable[str], patterns: Sequence[CustomPattern] = (), may_skim: bool = False
-) -> Iterator[tuple[int, Finding]]:
+) -> Iterator[tuple[int, LineMatch]]:
     """Each line that reports a GPU error, with its number. The blocks may be cut anywhere.
 
     With `may_skim`, once `CLOSE_READINGS` wordings have been read, a line that matches just as an earlier
@@ -75,7 +81,7 @@ def _lines_in(blocks: Iterable[str]) -> Iterator[tuple[list[str], Sequence[int]]
 
 def _split(text: str, first_number: int) -> tuple[list[str], Sequence[int]]:
     text = without_colour(text).replace("\r\n", "\n").replace("\ufeff", "").removesuffix("\r")
-    lines = tracebacks.with_thrown_types(text).split("\n")
+    lines = mentions.with_thrown_types(text).split("\n")
     if "\r" not in text and max(map(len, lines)) <= _PIECE:
         return lines, range(first_number, first_number + len(lines))
     pieces: list[str] = []
@@ -93,12 +99,12 @@ class _Reader:
     def __init__(self, patterns: Sequence[CustomPattern], may_skim: bool) -> None:
         self._patterns = patterns
         self._rules: dict[bytes, tuple[Rule, ...]] = {}
-        self._findings: dict[tuple[object, ...], Finding | None] = {}
+        self._findings: dict[tuple[object, ...], LineMatch | None] = {}
         self._cached_characters = 0
         self._readings_left = CLOSE_READINGS if may_skim else inf
-        self._precedents: dict[tuple[object, ...], Finding] = {}
+        self._precedents: dict[tuple[object, ...], LineMatch] = {}
 
-    def read(self, lines: list[str]) -> Iterator[tuple[int, Finding]]:
+    def read(self, lines: list[str]) -> Iterator[tuple[int, LineMatch]]:
         lower = "\n".join(lines).lower()
         found = self._built_in(lines, lower)
         if self._patterns:
@@ -108,19 +114,19 @@ class _Reader:
         if not found:
             return
         lower_lines = lower.split("\n")
-        quoted = tracebacks.listed_source(lower_lines) | tracebacks.explained_comparisons(lower_lines)
-        handled = tracebacks.handled_errors(lower_lines)
+        quoted = mentions.listed_source(lower_lines) | mentions.explained_comparisons(lower_lines)
+        handled = mentions.handled_errors(lower_lines)
         for index, finding in sorted(found.items()):
             raised = handled.get(index)
             if raised and (raised == "assertionerror" or not outlasts_handling(finding.error)):
                 continue
             if "cudbg_exception_" in finding.line:
-                error = core_dumps.with_kernel(finding.error, lines[index + 1 : index + _CORE_DUMP_LINES])
+                error = _with_kernel(finding.error, lines[index + 1 : index + _CORE_DUMP_LINES])
                 finding = finding._replace(error=error)
             if index not in quoted:
                 yield index, finding
 
-    def _built_in(self, lines: list[str], lower: str) -> dict[int, Finding]:
+    def _built_in(self, lines: list[str], lower: str) -> dict[int, LineMatch]:
         shapes = _shapes(lower)
         distinct = set(shapes)
         self._learn(distinct)
@@ -138,7 +144,7 @@ class _Reader:
                 found[index] = finding
         return found
 
-    def _read(self, line: str, rules: tuple[Rule, ...]) -> Finding | None:
+    def _read(self, line: str, rules: tuple[Rule, ...]) -> LineMatch | None:
         self._readings_left -= 1
         if self._readings_left > 0:
             return read_line(line, rules)
@@ -180,3 +186,30 @@ def _shapes(lower: str) -> list[bytes]:
     if b"test_" in masked:
         masked = re.sub(rb"test_(?<!\wtest_)\w+", b"test_", masked)
     return masked.translate(_MASK_DIGITS).split(b"\n")
+
+
+def _with_kernel(error: GpuError, following: list[str]) -> GpuError:
+    """In a core dump's stack, the outermost frame is the kernel; the others are functions that it called."""
+    symbol = ""
+    for line in following:
+        frame = re.search(_CORE_DUMP_FRAME, line)
+        if frame and symbol and frame[1] == "0":
+            break
+        symbol = frame[2] if frame else symbol
+    name = _readable(symbol.strip())[:_LONGEST_KERNEL_NAME]
+    return replace(error, kernel=name, signature=f"{error.name}:{name}") if name else error
+
+
+def _readable(symbol: str) -> str:
+    """The qualified name in a C++ symbol, without template arguments or parameters (Itanium C++ ABI, 5.1)."""
+    start = re.match(r"_Z(N?)", symbol)
+    if not start:
+        plain = re.match(r"(?:void )?([\w:$.]*)", symbol.replace("(anonymous namespace)::", ""))
+        return plain[1] if plain else ""
+    parts, rest = list[str](), symbol[start.end() :]
+    while (length := re.match(r"L?(\d{1,4})", rest)) and (start[1] or not parts):
+        end = length.end() + int(length[1])
+        parts.append(rest[length.end() : end])
+        rest = rest[end:]
+    # An anonymous namespace's name differs from one build to the next.
+    return "::".join(part for part in parts if not part.startswith("_GLOBAL__N")) or symbol

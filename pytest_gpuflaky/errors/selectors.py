@@ -4,9 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import get_args
 
-from pytest_gpuflaky.errors import statuses
-from pytest_gpuflaky.errors.cuda import BY_CODE, BY_NAME, RENUMBERED
-from pytest_gpuflaky.errors.kinds import NAMED, Kind
+from pytest_gpuflaky.errors.kinds import BY_CODE, BY_NAME, NAMED, RENUMBERED, Kind, xid
 from pytest_gpuflaky.errors.model import Category, GpuError
 
 CATEGORIES: tuple[str, ...] = get_args(Category)
@@ -33,14 +31,14 @@ def find_kind(word: str) -> Kind | None:
     if re.fullmatch("[0-9]{1,6}", lower):
         return BY_CODE.get(int(lower)) or BY_CODE.get(RENUMBERED.get(int(lower), 0))
     if re.fullmatch("xid_[0-9]{1,3}", lower):
-        return statuses.xid(lower[4:])
+        return xid(lower[4:])
     known = BY_NAME.get(lower) or BY_NAME.get(f"cuda_error_{lower}") or NAMED.get(word.upper())
     return known or _status_named(lower)
 
 
 def _status_named(name: str) -> Kind | None:
     # Loaded here because most selectors are numbers and categories, and are read in healthy runs too.
-    from pytest_gpuflaky.errors.rules import Evidence
+    from pytest_gpuflaky.errors.lines import Evidence
     from pytest_gpuflaky.errors.scanning import RULES
 
     for rule in RULES:

@@ -4,8 +4,7 @@ import textwrap
 from pathlib import Path
 
 from pytest_gpuflaky.errors.advice import BY_CATEGORY, SPECIFIC, effect_on_context
-from pytest_gpuflaky.errors.cuda import BY_CODE, RENUMBERED
-from pytest_gpuflaky.errors.kinds import NAMED
+from pytest_gpuflaky.errors.kinds import BY_CODE, NAMED, RENUMBERED
 
 PAGE = Path(__file__).parents[2] / "docs" / "cuda-errors.md"
 INTRODUCTION = """\

@@ -8,8 +8,7 @@ import pytest
 
 from pytest_gpuflaky import classify
 from pytest_gpuflaky.errors import classify_last_words, classify_output, error_from_code, root_cause
-from pytest_gpuflaky.errors.cuda import BY_CODE, RENUMBERED
-from pytest_gpuflaky.errors.kinds import NAMED
+from pytest_gpuflaky.errors.kinds import BY_CODE, NAMED, RENUMBERED
 from pytest_gpuflaky.errors.scanning import BLOCK_SIZE, RULES, scan
 
 FAULT = "RuntimeError: CUDA error: an illegal memory access was encountered"

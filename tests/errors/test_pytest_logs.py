@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_gpuflaky.errors.grouping import group_errors
+from pytest_gpuflaky.errors.classifier import group_errors
 
 SUITE = r'''
 import pytest, unittest
