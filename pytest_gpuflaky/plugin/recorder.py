@@ -1,7 +1,9 @@
 """Gather every test's final outcome, wherever it ran, into the run record."""
 
 import os
-from dataclasses import replace
+from collections import Counter, defaultdict
+from contextlib import suppress
+from dataclasses import asdict, replace
 from datetime import datetime, timezone
 from typing import Any
 
@@ -12,6 +14,8 @@ from pytest_gpuflaky.plugin.outcomes import attached_record
 from pytest_gpuflaky.records.model import (
     FORMAT_VERSION,
     OUTCOME_LETTERS,
+    Failure,
+    FailureKind,
     Outcome,
     ProcessOrder,
     RunRecord,
@@ -20,10 +24,82 @@ from pytest_gpuflaky.records.model import (
 
 NEW_PROCESS = "gpuflaky_new_process"
 """Set on a report of the first test that a successor runs itself."""
+_FAILURE = "gpuflaky_failure"
+_EARLIER_FAILURE = "gpuflaky_earlier_failure"
+_RERUN_OUTCOMES = ("rerun", "retried")  # Of pytest-rerunfailures and pytest-retry.
+_MESSAGE_CHARACTERS = 500
+_TRACEBACK_CHARACTERS = 6000
+_IN_FULL, _IN_FULL_ALIKE = 100, 10
 
 
 def note_failure(report: pytest.TestReport, exception: BaseException | None) -> None:
     """Called where a test failed, while its frames and its variables are as they were."""
+    # An exception's own methods may raise. The report's text then stands in for it.
+    with suppress(Exception):
+        setattr(report, _FAILURE, asdict(_describe(report, exception)))
+
+
+def note_rerun(report: pytest.TestReport, earlier: list[pytest.TestReport]) -> None:
+    """`report` opens another plugin's rerun. Some plugins never log the failure that led to it."""
+    if noted := next((getattr(each, _FAILURE) for each in earlier if hasattr(each, _FAILURE)), None):
+        setattr(report, _EARLIER_FAILURE, noted)
+
+
+def _describe(report: pytest.TestReport, exception: BaseException | None) -> Failure:
+    from pytest_gpuflaky.mismatch import is_mismatch, measure_miss
+    from pytest_gpuflaky.records.redaction import Redactor
+    from pytest_gpuflaky.records.signatures import exception_signature, text_signature, traceback_text
+    from pytest_gpuflaky.text import shorten
+
+    mask, crash = Redactor(os.environ).text, getattr(report.longrepr, "reprcrash", None)
+    message = mask(str(crash.message if crash else report.longreprtext)).strip()
+    failure = Failure(report.nodeid, text_signature(message), message=shorten(message, _MESSAGE_CHARACTERS))
+    if exception is None:
+        # xdist makes a report of no phase for a worker that died.
+        kind: FailureKind = "other" if report.when in ("setup", "call", "teardown") else "crash"
+        return replace(failure, kind=kind, traceback=shorten(message, _TRACEBACK_CHARACTERS))
+    return replace(
+        failure,
+        signature=exception_signature(exception, report.location[0], mask),
+        kind="mismatch" if is_mismatch(exception) else "other",
+        miss=measure_miss(exception),
+        traceback=shorten(mask(traceback_text(exception)), _TRACEBACK_CHARACTERS),
+    )
+
+
+def _failure_in(report: pytest.TestReport) -> Failure:
+    noted = getattr(report, _FAILURE, None)
+    return Failure(**noted) if noted else _describe(report, None)
+
+
+def _as_one(failures: list[Failure], record: TestRecord | None) -> Failure:
+    """What a test failed with, from all of its phases and subtests."""
+    from pytest_gpuflaky.records.signatures import joined
+
+    failure, attempts = failures[0], record.attempts if record else ()
+    first = next((attempt for attempt in attempts if attempt.outcome == "failed"), None)
+    if first and first.error and not first.ordinary_failure:
+        return replace(failure, signature=first.error.signature or first.error.name, kind="gpu", miss=None)
+    if first and first.ending in ("crashed", "timed_out"):
+        failure = replace(failure, kind="crash")
+    misses = [each.miss for each in failures if each.miss is not None]
+    return replace(
+        failure,
+        signature=joined([each.signature for each in failures]),
+        miss=max(misses) if len(misses) == len(failures) else None,
+    )
+
+
+def _bounded(failures: list[Failure]) -> list[Failure]:
+    """One mistake can fail thousands of tests. All are listed, and the first of each signature in full."""
+    kept, in_full = [], Counter[str]()
+    for failure in failures:
+        if in_full.total() < _IN_FULL and in_full[failure.signature] < _IN_FULL_ALIKE:
+            in_full[failure.signature] += 1
+            kept.append(failure)
+        else:
+            kept.append(replace(failure, message="", traceback=""))
+    return kept
 
 
 class Recorder:
@@ -33,6 +109,10 @@ class Recorder:
         """For each test: its worker, id and outcome letter, and whether it was first in a new process."""
         self._outcomes: dict[str | None, Outcome] = {}
         self._restarted: set[str | None] = set()
+        self._failing: dict[str | None, list[Failure]] = defaultdict(list)
+        self._failures: list[Failure] = []
+        self._rerun: dict[str, Failure] = {}
+        self._rerunning: set[str | None] = set()
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -40,20 +120,35 @@ class Recorder:
         worker = fields["node"].gateway.id if "node" in fields else None
         if NEW_PROCESS in fields:
             self._restarted.add(worker)
+        if _EARLIER_FAILURE in fields:
+            self._rerun.setdefault(report.nodeid, Failure(**fields[_EARLIER_FAILURE] | {"worker": worker}))
         if report.outcome != "passed" or "wasxfail" in fields:
+            if report.outcome in _RERUN_OUTCOMES:
+                self._rerun.setdefault(report.nodeid, replace(_failure_in(report), worker=worker))
+                self._rerunning.add(worker)
+                return
             self._weigh(report, worker)
+        if worker in self._rerunning:
+            self._rerunning.discard(worker)
+            if report.when == "teardown" and not report.failed:
+                return  # Only the attempt has ended, not the test.
         if report.when in ("setup", "call"):
             return
         outcome = self._outcomes.pop(worker, "passed")
         self.order.append((worker, report.nodeid, OUTCOME_LETTERS[outcome], worker in self._restarted))
         self._restarted.discard(worker)
-        if "gpuflaky" in fields and (record := attached_record(report)):
+        record = attached_record(report) if "gpuflaky" in fields else None
+        if record:
             self.tests.append(replace(record, nodeid=report.nodeid, outcome=outcome, worker=worker))
+        if outcome == "failed":
+            failure = _as_one(self._failing.pop(worker), record)
+            self._failures.append(replace(failure, nodeid=report.nodeid, worker=worker))
 
     def _weigh(self, report: pytest.TestReport, worker: str | None) -> None:
         expected = hasattr(report, "wasxfail")
         if report.failed:
             self._outcomes[worker] = "failed"
+            self._failing[worker].append(_failure_in(report))
         elif report.skipped and (expected or not is_subtest(report)):
             self._outcomes.setdefault(worker, "xfailed" if expected else "skipped")
         elif report.passed and not is_subtest(report):
@@ -71,7 +166,14 @@ class Recorder:
         tests = [
             replace(test, host=hosts.get(test.worker or "", record.environment.host)) for test in self.tests
         ]
-        return replace(record, tests=tests)
+        if not (self._failures or self._rerun):
+            return replace(record, tests=tests)
+        # After a restart, earlier tests are reported last.
+        last = {nodeid: (position, letter) for position, (_, nodeid, letter, _) in enumerate(self.order)}
+        failures = sorted(self._failures, key=lambda failure: last[failure.nodeid])
+        passed = {nodeid for nodeid, (_, letter) in last.items() if letter == "."}
+        rescued = [replace(each, nodeid=nodeid) for nodeid, each in self._rerun.items() if nodeid in passed]
+        return replace(record, tests=tests, failures=_bounded(failures), rescued=_bounded(rescued))
 
     def _processes(self) -> list[ProcessOrder]:
         processes: list[tuple[str | None, list[str], list[str]]] = []

@@ -2,18 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
+from typing import Any
 
 from pytest_gpuflaky.gpu.environment import looks_secret
-from pytest_gpuflaky.gpu.model import Environment
-from pytest_gpuflaky.records.model import (
-    Attempt,
-    ProcessOrder,
-    QuarantineNote,
-    RunRecord,
-    SourceLine,
-    TestRecord,
-)
+from pytest_gpuflaky.records.model import RunRecord
 
 MASK = "***"
 # Shorter values, such as TOKEN_COUNT=1, would blank out ordinary text.
@@ -27,6 +20,14 @@ _KNOWN_TOKENS = (
     r"|(?<=Bearer )[\w.~+/=-]{16,}"
 )
 _ASSIGNMENT = r"""(?<![\w-])([\w-]{1,80})(=|['"]?(?:: ?| {0,16}= ?)['"])(?=([^\s'"&,;)]{8,512}))"""
+_CUT = r"( ?\[?(?:\.\.\.|…)\]? ?)"
+# Every other field of a record is masked. These hold our own words, or the names that link runs together.
+_VERBATIM = frozenset(
+    {"outcome", "outcomes", "verdict", "standing", "kind", "rung", "ending", "found_in", "phase", "level"}
+    | {"mode", "quarantined", "source", "category", "expires", "run_id", "started_at", "launch_id", "path"}
+    | {"host", "worker", "platform", "machine", "python", "commit", "branch", "default_branch", "ci_job_url"}
+    | {"gpu", "gpus", "driver", "cuda", "packages", "name"}
+)
 
 
 class Redactor:
@@ -46,71 +47,35 @@ class Redactor:
         return text and _mask_patterns(_mask(text, self._secrets))
 
     def record(self, record: RunRecord) -> RunRecord:
-        return replace(
-            record,
-            tests=[self._test(test) for test in record.tests],
-            environment=self._environment(record.environment),
-            worker_environments={
-                worker: self._environment(found) for worker, found in record.worker_environments.items()
-            },
-            processes=[self._process(process) for process in record.processes],
-            notices=[replace(notice, text=self.text(notice.text)) for notice in record.notices],
-        )
+        masked: RunRecord = self._field("record", record)
+        return masked
 
-    def _nodeid(self, nodeid: str) -> str:
-        name, bracket, parameters = nodeid.partition("[")
-        return name + bracket + _mask(parameters, self._distinctive)
+    def _field(self, name: str, value: Any) -> Any:
+        if not value or name in _VERBATIM:
+            return value
+        if name == "nodeids" and isinstance(value, list):
+            joined = "\n".join(value) if self._distinctive else ""
+            if not any(secret in joined for secret in self._distinctive):
+                return value
+        if isinstance(value, str):
+            return self._string(name, value)
+        if isinstance(value, list | tuple):
+            return type(value)(self._field(name, each) for each in value)
+        if isinstance(value, dict):
+            return {key: self._field(name, each) for key, each in value.items() if not looks_secret(key)}
+        if is_dataclass(value) and not isinstance(value, type):
+            return replace(value, **{key: self._field(key, each) for key, each in vars(value).items()})
+        return value
 
-    def _process(self, process: ProcessOrder) -> ProcessOrder:
-        joined = "\n".join(process.nodeids) if self._distinctive else ""
-        if not any(secret in joined for secret in self._distinctive):
-            return process
-        return replace(process, nodeids=list(map(self._nodeid, process.nodeids)))
-
-    def _environment(self, environment: Environment) -> Environment:
-        variables = environment.variables.items()
-        return replace(
-            environment,
-            variables={name: self.text(value) for name, value in variables if not looks_secret(name)},
-        )
-
-    def _test(self, test: TestRecord) -> TestRecord:
-        return replace(
-            test,
-            nodeid=self._nodeid(test.nodeid),
-            reproduce=test.reproduce and _mask_patterns(_mask(test.reproduce, self._distinctive)),
-            attempts=tuple(map(self._attempt, test.attempts)),
-            cause=self.text(test.cause),
-            issue=test.issue and self.text(test.issue),
-            quarantine=test.quarantine and self._note(test.quarantine),
-            location=self._line(test.location),
-        )
-
-    def _note(self, note: QuarantineNote) -> QuarantineNote:
-        return replace(
-            note,
-            test=self._nodeid(note.test),
-            reason=self.text(note.reason),
-            issue=note.issue and self.text(note.issue),
-            when=_mask(note.when, self._secrets),
-        )
-
-    def _attempt(self, attempt: Attempt) -> Attempt:
-        error = attempt.error
-        return replace(
-            attempt,
-            error=error
-            and replace(
-                error, message=self.text(error.message), signature=_mask(error.signature, self._distinctive)
-            ),
-            message=self.text(attempt.message),
-            traceback=self.text(attempt.traceback),
-            blamed=self._line(attempt.blamed),
-            health=tuple(map(self.text, attempt.health)),
-        )
-
-    def _line(self, line: SourceLine | None) -> SourceLine | None:
-        return line and replace(line, text=self.text(line.text))
+    def _string(self, name: str, text: str) -> str:
+        if name in ("nodeid", "nodeids", "test", "culprits"):
+            function, bracket, parameters = text.partition("[")
+            return function + bracket + _mask(parameters, self._distinctive)
+        if name == "reproduce":
+            return _mask_patterns(_mask(text, self._distinctive))
+        if name == "signature":
+            return _mask(text, self._distinctive)
+        return _mask(text, self._secrets) if name == "when" else self.text(text)
 
 
 def redact(text: str, environ: Mapping[str, str]) -> str:
@@ -121,7 +86,19 @@ def redact(text: str, environ: Mapping[str, str]) -> str:
 def _mask(text: str, secrets: list[str]) -> str:
     for secret in secrets:
         text = text.replace(secret, MASK)
+        if secret[:SHORTEST_SECRET] in text or secret[-SHORTEST_SECRET:] in text:
+            text = "".join(_mask_ends(piece, secret) for piece in re.split(_CUT, text))
     return text
+
+
+def _mask_ends(piece: str, secret: str) -> str:
+    """What a cut has left of a secret, as in pytest's `'start...end'`."""
+    for length in range(min(len(secret), len(piece)), SHORTEST_SECRET - 1, -1):
+        if piece.endswith(secret[:length]):
+            piece = piece[:-length] + MASK
+        if piece.startswith(secret[-length:]):
+            piece = MASK + piece[length:]
+    return piece
 
 
 def _mask_patterns(text: str) -> str:
