@@ -9,6 +9,14 @@ from pytest_gpuflaky.records.model import Attempt, Rung, Verdict, card_is_at_fau
 MINIMUM_RETRY_SECONDS = 300.0
 
 
+class Stop(NamedTuple):
+    """Why a run ends early."""
+
+    reason: str
+    interrupted: bool = False
+    """Whether pytest's exit status is that of an interruption, not of failed tests."""
+
+
 class Policy(NamedTuple):
     """The run's settings, with one test's markers applied."""
 

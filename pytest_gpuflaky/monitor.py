@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from pytest_gpuflaky.gpu.model import Environment
-from pytest_gpuflaky.ipc.messages import Stop
+from pytest_gpuflaky.ladder import Stop
 from pytest_gpuflaky.records.model import Attempt, Notice
 from pytest_gpuflaky.settings import Settings
 

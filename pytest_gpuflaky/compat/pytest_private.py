@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import importlib
 import inspect
 import io
 import itertools
@@ -15,30 +16,75 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-import _pytest.config
 import pytest
-from _pytest import runner
-from _pytest.config import findpaths
-from _pytest.fixtures import getfixturemarker
 
 PYTEST_9 = pytest.version_tuple >= (9,)
+# What a restart or a verdict needs, by owner. Observing needs none of it.
+_NEEDED = {
+    "_pytest.unittest:TestCaseFunction": "_excinfo",
+    "_pytest.runner:": "call_and_report runtestprotocol",
+    "_pytest.runner:SetupState": "teardown_exact",
+    "_pytest.main:Session.__init__": "testsfailed",
+    "_pytest.runner:pytest_sessionstart": "_setupstate",
+    "_pytest.nodes:Item.__init__": "_report_sections",
+    "_pytest.fixtures:": "getfixturemarker",
+    "_pytest.fixtures:FixtureDef.__init__": "func",
+    "_pytest.config:Config": "_ensure_unconfigure",
+    "_pytest.capture:CaptureManager": "item_capture stop_global_capturing",
+    "_pytest.capture:CaptureManager.__init__": "_global_capturing",
+    "_pytest.capture:FDCaptureBase.__init__": "targetfd targetfd_save tmpfile",
+    "_pytest.junitxml:": "xml_key",
+    "_pytest.junitxml:LogXML.__init__": "logfile global_properties node_reporters_ordered",
+    "_pytest.logging:": "_FileHandler",
+    "_pytest.logging:LoggingPlugin.__init__": "log_file_handler",
+    "_pytest.pathlib:": "cleanup_numbered_dir rm_rf",
+    "_pytest.tmpdir:TempPathFactory.__init__": "_basetemp _given_basetemp _retention_count _retention_policy",
+    "_pytest.terminal:TerminalReporter": "_set_main_color",
+    "_pytest.terminal:TerminalReporter.__init__": "_tw _progress_nodeids_reported currentfspath",
+    "_pytest._io.terminalwriter:TerminalWriter.__init__": "_current_line _file",
+}
+
+
+def missing_name() -> str | None:
+    """The first needed name that this pytest lacks. An attribute is looked for in the code that sets it."""
+    for place, names in _NEEDED.items():
+        module, _, path = place.partition(":")
+        owner: Any = _module(module)
+        for part in filter(None, path.split(".")):
+            owner = getattr(owner, part, None)
+        known = owner.__code__.co_names if inspect.isfunction(owner) else dir(owner)
+        if missing := [name for name in names.split() if name not in known]:
+            return ".".join(filter(None, (module, path.removesuffix(".__init__"), missing[0])))
+    return None
+
+
+def _module(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        return None
+
+
+def _junit_writer(config: pytest.Config) -> Any:
+    return config.stash.get(getattr(_module("_pytest.junitxml"), "xml_key", pytest.StashKey()), None)
 
 
 def find_configuration(folder: Path) -> tuple[Path, dict[str, object]]:
     """The rootdir and ini values that a bare `pytest` would use in this folder."""
+    determine_setup = getattr(_module("_pytest.config.findpaths"), "determine_setup", None)
+    if determine_setup is None:
+        return folder, {}
     extra: dict[str, Any] = {"override_ini": None} if PYTEST_9 else {}
     if pytest.version_tuple >= (8, 1):
         extra["invocation_dir"] = folder
-    root, _, ini, *_ = findpaths.determine_setup(inifile=None, args=[], rootdir_cmd_arg=None, **extra)
+    root, _, ini, *_ = determine_setup(inifile=None, args=[], rootdir_cmd_arg=None, **extra)
     return root, {key: value.value if PYTEST_9 else value for key, value in ini.items()}
 
 
 def junit_path(config: pytest.Config) -> Path | None:
     """The file that `--junitxml` names, if this process writes it."""
-    from _pytest.junitxml import xml_key
-
-    writer = config.stash.get(xml_key, None)
-    return Path(writer.logfile) if writer else None
+    path = getattr(_junit_writer(config), "logfile", None)
+    return Path(path) if path else None
 
 
 def junit_identity(config: pytest.Config, nodeid: str) -> tuple[str, str]:
@@ -60,14 +106,17 @@ def ini_value(config: pytest.Config, key: str) -> object:
 
 def stop_rewriting_package(config: pytest.Config) -> None:
     """pytest would compile each of our modules anew wherever it cannot cache the result."""
-    marked: set[str] = getattr(config.pluginmanager.rewrite_hook, "_must_rewrite", set())
+    marked: set[str] = getattr(getattr(config.pluginmanager, "rewrite_hook", None), "_must_rewrite", set())
     marked -= {name for name in marked if name.partition(".")[0] == "pytest_gpuflaky"}
 
 
 def entry_point() -> Literal["command", "host"] | None:
     """Whether the innermost pytest run began as a command, or as a call of `pytest.main()`."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    names = [frame.f_code.co_name * (frame.f_globals is vars(_pytest.config)) for frame in frames]
+    names = [
+        frame.f_code.co_name * (frame.f_globals is vars(sys.modules[pytest.main.__module__]))
+        for frame in frames
+    ]
     for name, caller in itertools.pairwise([*names, ""]):
         if name in ("main", "_main"):
             return "command" if caller.endswith("console_main") else "host"
@@ -92,7 +141,7 @@ def is_importable_plugin(plugin: object) -> bool:
 
 
 def is_fixture(value: object) -> bool:
-    return getfixturemarker(value) is not None
+    return _module("_pytest.fixtures").getfixturemarker(value) is not None
 
 
 def has_fixtures(plugin: object) -> bool:
@@ -103,7 +152,7 @@ def project_options(config: pytest.Config) -> dict[str, bool]:
     """The flags that the project's conftest files define, and whether each takes a value."""
     return {
         name: option.attrs().get("action", "store") in ("store", "append")
-        for option in config._parser._anonymous.options
+        for option in getattr(getattr(getattr(config, "_parser", None), "_anonymous", None), "options", ())
         for name in option.names()
     }
 
@@ -172,11 +221,12 @@ def release_basetemp(config: pytest.Config, folder: Path, passed: bool) -> None:
 
 def run_unlogged(item: pytest.Item, nextitem: pytest.Item | None) -> None:
     item._report_sections.clear()
-    runner.runtestprotocol(item, log=False, nextitem=nextitem)
+    _module("_pytest.runner").runtestprotocol(item, log=False, nextitem=nextitem)
 
 
 def run_phase(item: pytest.Item, when: Literal["setup", "teardown"], **arguments: Any) -> pytest.TestReport:
-    return runner.call_and_report(item, when, log=False, **arguments)
+    report: pytest.TestReport = _module("_pytest.runner").call_and_report(item, when, log=False, **arguments)
+    return report
 
 
 def finalise_own_fixtures(item: pytest.Item) -> None:
@@ -192,6 +242,26 @@ def finalise_everything(item: pytest.Item) -> pytest.CallInfo[None]:
 def unreported_exceptions(item: pytest.Item) -> list[BaseException]:
     """Of a unittest case's errors, pytest reports one in the call and one in teardown, and drops the rest."""
     return [each.value for each in vars(item).get("_excinfo") or ()]
+
+
+def fixture_place(fixturedef: Any) -> str:
+    """The node id under which a fixture is visible."""
+    return str(
+        fixturedef.node.nodeid if getattr(fixturedef, "node", None) else getattr(fixturedef, "baseid", "")
+    )
+
+
+@contextlib.contextmanager
+def fixture_replaced(fixturedef: Any, function: object) -> Iterator[None]:
+    original, fixturedef.func = fixturedef.func, function
+    try:
+        yield
+    finally:
+        fixturedef.func = original
+
+
+def is_xdist_controller(config: pytest.Config) -> bool:
+    return config.pluginmanager.has_plugin("dsession")
 
 
 def rename(report: pytest.TestReport, item: pytest.Item) -> None:
@@ -212,10 +282,8 @@ def early_counters(session: pytest.Session) -> list[Any]:
 
 def ordered_results(config: pytest.Config) -> list[list[Any]]:
     """The lists in which pytest's own reporters keep the tests, in the order that they heard of them."""
-    from _pytest.junitxml import xml_key
-
     reporter: Any = config.pluginmanager.get_plugin("terminalreporter")
-    writer = config.stash.get(xml_key, None)
+    writer = _junit_writer(config)
     return [
         *(reporter.stats.values() if reporter else ()),
         *([writer.node_reporters_ordered] if writer else ()),
@@ -224,9 +292,7 @@ def ordered_results(config: pytest.Config) -> list[list[Any]]:
 
 def suite_properties(config: pytest.Config) -> list[tuple[str, str]]:
     """JUnit's own list of what `record_testsuite_property` was given."""
-    from _pytest.junitxml import xml_key
-
-    writer = config.stash.get(xml_key, None)
+    writer = _junit_writer(config)
     return writer.global_properties if writer else []
 
 
@@ -238,11 +304,9 @@ def drop_empty_categories(config: pytest.Config) -> None:
 
 def backdate(config: pytest.Config, started: float) -> None:
     """Make the summary's and JUnit's time cover the whole run."""
-    from _pytest.junitxml import xml_key
-
     seconds = time.time() - started
     reporter = config.pluginmanager.get_plugin("terminalreporter")
-    for owner in (reporter, config.stash.get(xml_key, None)):
+    for owner in (reporter, _junit_writer(config)):
         for name in ("_session_start", "suite_start", "_sessionstarttime", "suite_start_time"):
             instant: Any = vars(owner).get(name) if owner else None
             if isinstance(instant, float):
@@ -262,7 +326,7 @@ class Console:
     @cached_property
     def _reporter(self) -> Any:
         reporter = self._config.pluginmanager.get_plugin("terminalreporter")
-        return reporter if hasattr(reporter, "_tw") else None
+        return reporter if hasattr(getattr(reporter, "_tw", None), "_current_line") else None
 
     @property
     def column(self) -> int:

@@ -5,11 +5,14 @@ import gc
 import os
 import random
 import signal
+import stat
 import sys
+import threading
 import warnings
+from collections.abc import Collection
 
+from pytest_gpuflaky.gpu.probe import driver_started
 from pytest_gpuflaky.ipc import process_tree
-from pytest_gpuflaky.ipc.fork_safety import has_native_threads
 from pytest_gpuflaky.ipc.link import Link
 from pytest_gpuflaky.ipc.messages import Job, TemplateKind
 
@@ -33,6 +36,8 @@ HEAVY = frozenset(
     )
 )
 """The modules whose import is worth a template."""
+_PYTHONS_OWN_FROZEN = 1000
+_frozen_count = 0
 
 
 def fork() -> int:
@@ -50,7 +55,7 @@ def fork() -> int:
     return pid
 
 
-def fork_if_alone() -> int | None:
+def fork_if_alone(idle_threads: int = 0) -> int | None:
     """Like `fork`, but None if threads outlive it: the copy could wait for ever on a lock of theirs."""
     reader, writer = os.pipe()
     pid = fork()
@@ -60,7 +65,7 @@ def fork_if_alone() -> int | None:
             os._exit(0)
         os.close(reader)
         return 0
-    alone = not has_native_threads()
+    alone = not has_native_threads(idle_threads)
     if alone:
         os.write(writer, b".")
     else:
@@ -72,9 +77,9 @@ def fork_if_alone() -> int | None:
     return pid if alone else None
 
 
-def leave_template(address: str, kind: TemplateKind) -> Job | str | None:
+def leave_template(address: str, kind: TemplateKind, idle_threads: int) -> Job | str | None:
     """Returns None here, or why there is no template; and later a job, in each process forked from it."""
-    middle = fork_if_alone()
+    middle = fork_if_alone(idle_threads)
     if middle is None:
         return THREADS_HAZARD
     if middle:
@@ -93,6 +98,20 @@ def leave_template(address: str, kind: TemplateKind) -> Job | str | None:
     return serve(link)
 
 
+def _freeze() -> None:
+    """Collecting garbage would copy every inherited page. What the suite has frozen itself must stay so."""
+    global _frozen_count
+    if _frozen_count or gc.get_freeze_count() < _PYTHONS_OWN_FROZEN:
+        gc.freeze()
+        _frozen_count = gc.get_freeze_count()
+
+
+def thaw() -> None:
+    """Before the tests, which must find the collector as the suite left it."""
+    if _frozen_count and gc.get_freeze_count() <= _frozen_count:
+        gc.unfreeze()
+
+
 def serve(link: Link) -> Job:
     """Returns only in a new test process."""
     # The terminal signals the whole group, and the run still needs a process to write its summary.
@@ -105,8 +124,7 @@ def serve(link: Link) -> Job:
             job: Job = link.receive()
             process_tree.die_with_parent()
             if job.number:
-                # Collecting garbage would copy every inherited page.
-                gc.freeze()
+                _freeze()
             pid = fork()
             if pid == 0:
                 break
@@ -119,3 +137,60 @@ def serve(link: Link) -> Job:
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return job
+
+
+FileId = tuple[int, int]
+_HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
+
+
+def file_id(descriptor: int) -> FileId:
+    status = os.fstat(descriptor)
+    return status.st_dev, status.st_ino
+
+
+def open_files() -> dict[FileId, str]:
+    found = {}
+    for name in os.listdir("/proc/self/fd"):
+        try:
+            if not stat.S_ISDIR(os.fstat(int(name)).st_mode):
+                found[file_id(int(name))] = os.readlink(f"/proc/self/fd/{name}")
+        except OSError:
+            continue  # The descriptor of the listing itself.
+    return found
+
+
+def inherited_files() -> set[FileId]:
+    """The files that a new process would share with this one as well."""
+    found = set()
+    for name in os.listdir("/proc/self/fd"):
+        try:
+            if os.get_inheritable(int(name)):
+                found.add(file_id(int(name)))
+        except OSError:
+            continue
+    return found
+
+
+def has_native_threads(idle_threads: int) -> bool:
+    """Meaningful just after a fork: libraries that are safe to fork, such as OpenBLAS, end theirs for it."""
+    return len(os.listdir("/proc/self/task")) > 1 + idle_threads
+
+
+def fork_hazard(shared_files: Collection[FileId], idle_threads: int = 0) -> str | None:
+    """What makes a fork unsafe now, native threads aside. `shared_files` are the open files that do not."""
+    if not process_tree.AVAILABLE or not os.path.isdir("/proc/self/task"):
+        return "this system cannot show that a fork is safe"
+    if driver_started():
+        return "CUDA has started"
+    if max(threading.active_count(), len(sys._current_frames())) > 1 + idle_threads:
+        return "other threads are running"
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        pass
+    else:
+        return "the process has children"
+    for identity, name in open_files().items():
+        if identity not in shared_files and name not in _HARMLESS_DEVICES:
+            return f"{name} is open"
+    return None

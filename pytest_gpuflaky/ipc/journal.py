@@ -9,7 +9,7 @@ from mmap import ALLOCATIONGRANULARITY, mmap
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest
+from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest, RunState
 
 _HEADER = struct.Struct("<BiQ")
 _UNWRITTEN = 0
@@ -27,7 +27,7 @@ class Kind(IntEnum):
     """What a test has shown up to now, in case its process dies."""
     RESULT = 6
     """One whole run of a test that is not done yet."""
-    CARRY = 7
+    STATE = 7
 
 
 class Entry(NamedTuple):
@@ -116,7 +116,7 @@ class JournalReader:
         self.size = 0
         self.done = bytearray()
         self.failure_offsets: list[int] = []
-        self.carried: dict[str, Any] = {}
+        self.state = RunState()
         self.commits = 0
         """How many tests the latest process finished."""
         self.pending: PendingTest | None = None
@@ -148,8 +148,8 @@ class JournalReader:
             self.done[entry.test] = 1
 
     def _note(self, entry: Entry, value: Any) -> None:
-        if entry.kind == Kind.CARRY:
-            self.carried.update(value)
+        if entry.kind == Kind.STATE:
+            self.state.add(value)
             return
         if self.pending is None or self.pending.index != entry.test:
             self.pending, self.so_far = PendingTest(entry.test), None

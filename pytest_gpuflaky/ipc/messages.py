@@ -1,12 +1,16 @@
 """What the supervisor and the test processes tell each other."""
 
+import os
 import signal
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from pytest_gpuflaky.gpu.blocking import BLOCKING_VARIABLES
-from pytest_gpuflaky.ladder import Experience, Judgement, Policy
+from pytest_gpuflaky.ipc.link import Link
+from pytest_gpuflaky.ladder import Experience, Judgement, Policy, Stop
 from pytest_gpuflaky.records.model import Attempt, Notice, Rung
 from pytest_gpuflaky.settings import Settings
 
@@ -14,6 +18,18 @@ JOB_VARIABLE = "_GPUFLAKY_JOB"
 """Tells a spawned process where to ask for its job. The process removes it at once."""
 STACK_SIGNAL: int | None = signal.SIGRTMIN + 7 if sys.platform == "linux" else None
 """Makes a test process write its stacks, even while a kernel holds the GIL."""
+
+
+class Role(Enum):
+    """What a process that runs tests is for. A template's copy is given one during collection."""
+
+    OBSERVER = auto()
+    """It has no supervisor."""
+    FIRST = auto()
+    RETRY = auto()
+    """It runs one test again, and ends."""
+    SUCCESSOR = auto()
+    """It takes the run over from a process that has ended."""
 
 
 class TemplateKind(NamedTuple):
@@ -43,6 +59,15 @@ class Plan:
     """Where to leave the journal, for a program that called `pytest.main()`."""
 
 
+class SelectedTest(NamedTuple):
+    nodeid: str
+    """As collected, before any hook changed it."""
+    occurrence: int
+    """Ids can be duplicated."""
+    parameters: str
+    path: str
+
+
 class AttemptResult(NamedTuple):
     """One run of one test."""
 
@@ -70,12 +95,6 @@ class PendingTest:
     judgement: Judgement = field(default_factory=lambda: Judgement(None))
 
 
-class Stop(NamedTuple):
-    reason: str
-    interrupted: bool = False
-    """Whether pytest's exit status is that of an interruption, not of failed tests."""
-
-
 class Resume(NamedTuple):
     """Where a successor takes up the run."""
 
@@ -100,6 +119,40 @@ class Retry:
     """Whether to build only the items that it needs. Every module is imported either way."""
 
 
+@dataclass
+class RunState:
+    """What earlier processes leave for later ones. Each writes only what it has to add."""
+
+    started_at: float = 0.0
+    seed_options: dict[str, object] = field(default_factory=dict)
+    collection_reports: bytes = b""
+    """Those that did not pass."""
+    collection_ruin: str = ""
+    quarantine: Mapping[str, Any] | None = None
+    collected: int = 0
+    basetemp: str = ""
+    suite_properties: list[tuple[str, str]] = field(default_factory=list)
+    failures: int = 0
+    """The session's count, which a hook can raise with no report."""
+    errors: list[str] = field(default_factory=list)
+    """Failures that belong to no test."""
+    coverage_file: str = ""
+    dependencies: dict[int, dict[str, str]] = field(default_factory=dict)
+    """For pytest-dependency: each phase's outcome, by the test's position."""
+    narrowed: bool = False
+    """Whether the latest retry left tests out of its collection."""
+    why_no_template: str = ""
+
+    def add(self, news: "RunState") -> None:
+        for name, value in vars(news).items():
+            if isinstance(value, list):
+                getattr(self, name).extend(value)
+            elif isinstance(getattr(self, name), dict) and name != "quarantine":
+                getattr(self, name).update(value)
+            elif value:
+                setattr(self, name, value)
+
+
 @dataclass(frozen=True)
 class Job:
     plan: Plan
@@ -109,9 +162,14 @@ class Job:
     address: str
     task: Resume | Retry | None = None
     experience: Experience = field(default_factory=Experience)
-    carried: dict[str, Any] = field(default_factory=dict)
-    """What earlier processes left for later ones, such as their temporary folder."""
+    state: RunState = field(default_factory=RunState)
     templates: frozenset[TemplateKind] = frozenset()
+
+    @property
+    def role(self) -> Role:
+        if self.task is None:
+            return Role.FIRST
+        return Role.RETRY if isinstance(self.task, Retry) else Role.SUCCESSOR
 
     @property
     def blocking(self) -> bool:
@@ -120,3 +178,10 @@ class Job:
     @property
     def variables(self) -> dict[str, str]:
         return BLOCKING_VARIABLES if self.blocking else {}
+
+
+def fetch_job() -> Job:
+    link = Link.connect(os.environ[JOB_VARIABLE], "job")
+    job: Job = link.receive()
+    link.close()
+    return job

@@ -26,6 +26,12 @@ _ACTIVATION: pytest.StashKey[Activation] = pytest.StashKey()
 _ENVIRON: pytest.StashKey[dict[str, str]] = pytest.StashKey()
 
 
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    from pytest_gpuflaky import hookspecs
+
+    pluginmanager.add_hookspecs(hookspecs)
+
+
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("gpuflaky", "contain, retry and quarantine GPU errors")
     group.addoption("--gpuflaky", action="store_true", help="Switch pytest-gpuflaky on")

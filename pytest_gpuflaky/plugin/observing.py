@@ -10,9 +10,9 @@ import pytest
 from pytest_gpuflaky.compat.pytest_private import Console
 from pytest_gpuflaky.gpu.blocking import BlockingWatch
 from pytest_gpuflaky.gpu.model import Environment
-from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest, Stop
+from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest, Role
 from pytest_gpuflaky.ipc.status import SharedStatus
-from pytest_gpuflaky.ladder import Experience
+from pytest_gpuflaky.ladder import Experience, Stop
 from pytest_gpuflaky.monitor import GPU_LOST, MachineMonitor
 from pytest_gpuflaky.plugin.markers import Rules
 from pytest_gpuflaky.plugin.packing import PackedWarning
@@ -23,12 +23,9 @@ from pytest_gpuflaky.settings import Settings
 class ObservingProcess:
     """The process itself, under `observe`. A supervised process overrides what the supervisor does for it."""
 
+    role = Role.OBSERVER
     restarts = False
-    """Whether a test can be handed over to a new process."""
-    retrying = False
-    """Whether this process exists to retry one test."""
-    succeeds = False
-    """Whether this process takes over from an earlier one."""
+    """Whether a test can be handed over to a new process. A full disk ends that, whatever the role."""
 
     def __init__(self, config: pytest.Config, settings: Settings, environ: Mapping[str, str]) -> None:
         self.config, self.settings, self.environ = config, settings, environ
@@ -37,7 +34,7 @@ class ObservingProcess:
         self.status = SharedStatus()
         self.console = Console(config)
         self.experience = Experience()
-        self.blocking = BlockingWatch()
+        self.blocking = BlockingWatch(watch_changes=False)
         self.started_at = time.time()
         self._machine: MachineMonitor | None = None
         self._test_began_at = 0.0

@@ -1,11 +1,12 @@
 """The cases in which a test does not simply run once: a retry, repeats, and a result from another process."""
 
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
 from pytest_gpuflaky.compat import pytest_private
-from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest
+from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest, Role, SelectedTest
 from pytest_gpuflaky.ipc.status import Phase
 from pytest_gpuflaky.plugin import outcomes
 from pytest_gpuflaky.plugin.evidence import AttemptEvidence, is_subtest
@@ -13,7 +14,21 @@ from pytest_gpuflaky.plugin.observing import ObservingProcess
 from pytest_gpuflaky.plugin.packing import unpack
 from pytest_gpuflaky.plugin.recorder import NEW_PROCESS
 from pytest_gpuflaky.plugin.watcher import Watcher
-from pytest_gpuflaky.testprocess.selection import LostItem
+
+
+class LostItem(pytest.Item):
+    """Stands for a test that this process did not collect, so that it is still reported."""
+
+    @classmethod
+    def of(cls, session: pytest.Session, selected: SelectedTest) -> "LostItem":
+        nodeid, path = selected.nodeid, Path(selected.path)
+        return cls.from_parent(session, name=nodeid.rpartition("::")[2], nodeid=nodeid, path=path)
+
+    def runtest(self) -> None:
+        pytest.fail("This test was not collected again after a restart.", pytrace=False)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.nodeid.partition("::")[2].replace("::", ".")
 
 
 class Protocols:
@@ -26,7 +41,7 @@ class Protocols:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
         watcher = self._watcher
-        if self._process.retrying:
+        if self._process.role is Role.RETRY:
             self._retry(item)
             return True
         settings = self._process.settings

@@ -10,7 +10,8 @@ import pytest
 from pytest_gpuflaky.compat import pytest_private
 from pytest_gpuflaky.gpu.probe import ContextProbe
 from pytest_gpuflaky.gpu.ranks import current_rank
-from pytest_gpuflaky.ipc.messages import Stop
+from pytest_gpuflaky.ipc.messages import Role
+from pytest_gpuflaky.ladder import Stop
 from pytest_gpuflaky.plugin.markers import RuleBook
 from pytest_gpuflaky.plugin.observing import ObservingProcess, halt_now
 from pytest_gpuflaky.plugin.quarantining import Quarantining
@@ -38,6 +39,10 @@ class Run:
 
     def register(self) -> None:
         self._plug(self.quarantining, self.recorder, self)
+
+    def observe_only(self, why: str) -> None:
+        self.mode, self.detail = "observe", why
+        self._process.notices.append(Notice(f"This run could not restart or retry: {why}."))
 
     def pytest_report_header(self) -> str:
         settings, count = self._settings, self.quarantining.entry_count
@@ -76,17 +81,17 @@ class Run:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        idle = self._config.option.collectonly or self._config.pluginmanager.has_plugin("dsession")
+        idle = self._config.option.collectonly or pytest_private.is_xdist_controller(self._config)
         if not idle:
             self._probe_collection("A collection hook")
-            if type(self._process) is ObservingProcess:
+            if self._process.role is Role.OBSERVER:
                 self.start(session)
         return (yield)
 
     def start(self, session: pytest.Session, lost_because: str = "", may_stop: bool = True) -> None:
         """Call this just before the first test."""
         # The first process has checked a successor's, which may not be built yet.
-        problem = None if self._process.succeeds else self._rule_book.check(session.items)
+        problem = None if self._process.role is Role.SUCCESSOR else self._rule_book.check(session.items)
         if problem and not hasattr(self._config, "workerinput"):
             raise pytest.UsageError(problem)
         if problem := problem or self.collection_ruin:
@@ -96,7 +101,8 @@ class Run:
             halt_now(session, stop)
         self._process.status.stop |= stop is not None
         watcher = self._watch()
-        if self._process.succeeds or self._settings.repeat > 1:
+        repeats = self._settings.repeat > 1 and not pytest_private.missing_name()
+        if self._process.role is Role.SUCCESSOR or repeats:
             self._add_protocols(watcher).lost_because = lost_because
 
     def retry(self, item: pytest.Item, companions: list[pytest.Item]) -> NoReturn:

@@ -10,9 +10,9 @@ import pytest
 
 from pytest_gpuflaky.compat import pytest_private
 from pytest_gpuflaky.gpu.probe import ContextProbe, Ruin
-from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest, Stop
+from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest, Role
 from pytest_gpuflaky.ipc.status import Phase
-from pytest_gpuflaky.ladder import Judgement, judge, refusal
+from pytest_gpuflaky.ladder import Judgement, Stop, judge, refusal
 from pytest_gpuflaky.plugin import outcomes
 from pytest_gpuflaky.plugin.evidence import AttemptEvidence, is_subtest
 from pytest_gpuflaky.plugin.markers import RuleBook
@@ -58,7 +58,7 @@ class Watcher:
             self.begin_run(item)
         result = yield
         self.evidence = None
-        if not process.retrying:
+        if process.role is not Role.RETRY:
             process.commit(self._logged, self.recorded, item.session.testsfailed)
             if process.status.stop and (stop := process.stop()):
                 halt(item.session, stop)
@@ -116,7 +116,7 @@ class Watcher:
         self._recorder.pytest_runtest_logreport(report)
         if self._in_call and self.evidence is not None:
             self.evidence.reports.append(report)
-        if (report.when == "call" or report.outcome != "passed") and not self._process.retrying:
+        if (report.when == "call" or report.outcome != "passed") and self._process.role is not Role.RETRY:
             self._process.status.column = self._process.console.column
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
@@ -141,9 +141,9 @@ class Watcher:
 
     def _take_ruin(self, evidence: AttemptEvidence, report: pytest.TestReport, ruin: Ruin) -> None:
         process = self._process
-        evidence.take_ruin(ruin, report, may_pass=process.retrying and process.blocking.in_force())
+        evidence.take_ruin(ruin, report, may_pass=process.role is Role.RETRY and process.blocking.in_force())
         self._note_so_far(evidence)
-        if not process.config.pluginmanager.has_plugin(_AFTER_RUIN):
+        if process.restarts and not process.config.pluginmanager.has_plugin(_AFTER_RUIN):
             process.config.pluginmanager.register(_AfterRuin(self), _AFTER_RUIN)
 
     def _note_so_far(self, evidence: AttemptEvidence) -> None:

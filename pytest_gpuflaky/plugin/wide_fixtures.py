@@ -1,10 +1,12 @@
 """Fixtures that outlive a test: a retry needs those that it finalised, and a broken one is tried once."""
 
 from collections.abc import Callable, Generator
+from contextlib import nullcontext
 from typing import Any
 
 import pytest
 
+from pytest_gpuflaky.compat import pytest_private
 from pytest_gpuflaky.plugin.evidence import KnownBrokenFixture
 from pytest_gpuflaky.plugin.observing import ObservingProcess
 
@@ -23,16 +25,14 @@ class WideFixtures:
         if fixturedef.scope == "function":
             return (yield)
         key = self._identify(fixturedef, request)
-        function = fixturedef.func
-        if known := self._process.experience.broken_fixtures.get(key):
-            fixturedef.func = _raising(KnownBrokenFixture(fixturedef.argname, *known))
+        known = self._process.experience.broken_fixtures.get(key)
+        stand_in = known and _raising(KnownBrokenFixture(fixturedef.argname, *known))
         try:
-            value = yield
+            with pytest_private.fixture_replaced(fixturedef, stand_in) if stand_in else nullcontext():
+                value = yield
         except Exception:
             self.failed = self.failed or key
             raise
-        finally:
-            fixturedef.func = function
         owner = self._process.status.index
         # Added last, so it runs before the fixture's own teardown can kill the process.
         request.addfinalizer(lambda: self._finalising(owner))
@@ -50,7 +50,9 @@ class WideFixtures:
         else:  # Each test numbers its own parameters from 0.
             known[name] = f"that of test {self._process.status.index}"
         parameters = {each: known[each] for each in sorted(known.keys() & request.fixturenames)}
-        return f"{fixturedef.baseid}::{name} for {request.node.nodeid} with {parameters}"
+        return (
+            f"{pytest_private.fixture_place(fixturedef)}::{name} for {request.node.nodeid} with {parameters}"
+        )
 
     def _finalising(self, owner: int) -> None:
         current = self._process.status.index

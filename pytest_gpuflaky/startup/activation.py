@@ -8,7 +8,7 @@ import random
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,19 +16,17 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_gpuflaky.compat import pytest_private
-from pytest_gpuflaky.gpu.probe import driver_loaded
 from pytest_gpuflaky.gpu.ranks import current_rank
-from pytest_gpuflaky.ipc import fork_safety, process_tree
+from pytest_gpuflaky.ipc import forking, process_tree
 from pytest_gpuflaky.ipc.forking import HEAVY
-from pytest_gpuflaky.ipc.messages import JOB_VARIABLE, Job, Plan, TemplateKind
+from pytest_gpuflaky.ipc.messages import JOB_VARIABLE, Job, Plan, TemplateKind, fetch_job
 from pytest_gpuflaky.ipc.workspace import Workspace
 from pytest_gpuflaky.options import OPTIONS
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.records.model import Notice
 from pytest_gpuflaky.settings import Settings, misspelt_variables, resolve_settings
 from pytest_gpuflaky.supervisor import front
-from pytest_gpuflaky.supervisor.plans import make_plan
-from pytest_gpuflaky.testprocess.xdist_worker import fetch_job
+from pytest_gpuflaky.supervisor.front import make_plan
 
 if TYPE_CHECKING:
     from pytest_gpuflaky.plugin.observing import ObservingProcess
@@ -118,7 +116,7 @@ class Activation:
         """Returns only in a test process."""
         hazard = self._fork_hazard(plan.settings, late)
         if hazard is None:
-            decided = driver_loaded() or (late and self._conftest_mentions_blocking())
+            decided = late and self._conftest_mentions_blocking()
             imported = tuple(sorted(HEAVY & sys.modules.keys()))
             # A conftest may have seeded the generator, which must then not be seeded anew.
             forked = replace(plan, random_state=None) if late else plan
@@ -136,10 +134,10 @@ class Activation:
             return "warm starts are off"
         if not process_tree.AVAILABLE or not os.path.isdir("/proc/self/fd"):
             return "this system cannot show that a fork is safe"
-        return fork_safety.fork_hazard(
+        return forking.fork_hazard(
             {
-                *fork_safety.inherited_files(),
-                *map(fork_safety.file_id, pytest_private.capture_descriptors(self._config)),
+                *forking.inherited_files(),
+                *map(forking.file_id, pytest_private.capture_descriptors(self._config)),
             }
         )
 
@@ -167,13 +165,13 @@ class Activation:
         config, supervised = self._config, self._process
         given = getattr(config, "workerinput", {}).get("gpuflaky", {})
         process = supervised or self._observer(given)
-        snapshot = given.get("quarantine") or (supervised.carried.get("quarantine") if supervised else None)
+        snapshot = given.get("quarantine") or (supervised.state.quarantine if supervised else None)
         run = Run(process, snapshot)
         if not given:
             process.notices += map(Notice, misspelt_variables(self._environ))
         if supervised is not None:
-            succession = SessionHandover(supervised, run, self._warm)
-            config.pluginmanager.register(succession, "gpuflaky-succession")
+            handover = SessionHandover(supervised, run, self._warm)
+            config.pluginmanager.register(handover, "gpuflaky-handover")
             if supervised.job.plan.journal_copy:
                 run.detail = "the tests do not share memory with the caller of pytest.main()"
         run.register()
@@ -182,7 +180,7 @@ class Activation:
 
             restart = self._why_observe(process.settings, config.option) is None
             run.mode, run.detail = ("restart", "") if restart else ("observe", run.detail)
-            config.pluginmanager.register(Controller(process, run, restart), "gpuflaky-distributing")
+            config.pluginmanager.register(Controller(process, run, restart), "gpuflaky-controller")
 
     def _observer(self, given: dict[str, Any]) -> ObservingProcess:
         from pytest_gpuflaky.plugin.observing import ObservingProcess
@@ -190,26 +188,35 @@ class Activation:
         config = self._config
         settings = pickle.loads(given["settings"]) if given else self._settings(config.option)
         process = ObservingProcess(config, settings._replace(root=config.rootpath), self._environ)
-        config.add_cleanup(process.blocking.close)
         why = given.get("why_no_restart") or self._why_observe(settings, config.option)
         process.why_no_restart = (
             why or self._obstacle or "pytest was not started in a way that can be repeated"
         )
         if config.option.collectonly:
             process.why_no_restart = "only collecting"
-        if self._obstacle:
-            process.notices.append(Notice(f"This run could not restart or retry: {self._obstacle}."))
+        if obstacle := self._obstacle or (why == self._incompatibility and why):
+            process.notices.append(Notice(f"This run could not restart or retry: {obstacle}."))
         return process
 
     def _why_observe(self, settings: Settings, options: Any) -> str | None:
-        if settings.mode != "auto":
-            return "--gpuflaky-mode is observe" if settings.mode == "observe" else None
+        if settings.mode == "observe":
+            return "--gpuflaky-mode is observe"
+        if self._incompatibility or settings.mode == "restart":
+            return self._incompatibility
         if rank := current_rank(self._environ):
             return f"this is rank {rank.number} of {rank.size}, and a restart would hang the others"
         debugger = getattr(sys.gettrace(), "__module__", None) == "bdb" or "pydevd" in sys.modules
         if debugger or getattr(options, "usepdb", False) or getattr(options, "trace", False):
             return "a debugger is in use"
         return None
+
+    @cached_property
+    def _incompatibility(self) -> str | None:
+        name = pytest_private.missing_name()
+        return (
+            name
+            and f"pytest {pytest.__version__} has no {name}. Upgrade pytest-gpuflaky, or use an older pytest"
+        )
 
     def _settings(self, options: Any) -> Settings:
         config = self._config

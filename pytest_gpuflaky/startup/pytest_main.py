@@ -15,15 +15,14 @@ from typing import BinaryIO, NoReturn, TextIO
 
 import pytest
 
-from pytest_gpuflaky.compat import coverage_data, pytest_private
+from pytest_gpuflaky.compat import other_plugins, pytest_private
 from pytest_gpuflaky.ipc.journal import JournalReader
 from pytest_gpuflaky.ipc.link import in_background
-from pytest_gpuflaky.ipc.messages import Plan
+from pytest_gpuflaky.ipc.messages import Plan, fetch_job
 from pytest_gpuflaky.ipc.workspace import Workspace
 from pytest_gpuflaky.plugin.packing import unpack
 from pytest_gpuflaky.supervisor.front import attend, entry_command, spawn_supervisor
 from pytest_gpuflaky.testprocess import report_replay
-from pytest_gpuflaky.testprocess.xdist_worker import fetch_job
 
 _COPY_SECONDS = 0.05
 # All that a session needs when it only replays: the listeners may read the terminal reporter's `stats`.
@@ -66,7 +65,7 @@ def host_arguments(config: pytest.Config) -> object:
 
 def main() -> None:
     (arguments, plugins, sys.path[:], sys.argv[:]), measurement = fetch_job().plan.arguments
-    with coverage_data.measuring(measurement):
+    with other_plugins.measuring(measurement):
         sys.exit(pytest.main(arguments, plugins))
 
 
@@ -83,7 +82,7 @@ class PytestMainCaller:
 
     def run(self) -> int | None:
         """Returns None if pytest is to go on, into a session that only the listeners hear."""
-        coverage_data.stop_pytest_cov(self._config)
+        other_plugins.stop_pytest_cov(self._config)
         pytest_private.stop_capturing(self._config)
         if not self._listeners:
             return self._run_tests(None)
@@ -133,7 +132,7 @@ class PytestMainCaller:
             journal, coverage = folder / "journal", folder / "coverage"
             plan = replace(
                 self._plan,
-                arguments=(self._plan.arguments, coverage_data.measurement_into(coverage)),
+                arguments=(self._plan.arguments, other_plugins.measurement_into(coverage)),
                 journal_copy=str(journal),
             )
             with (
@@ -143,7 +142,7 @@ class PytestMainCaller:
                 link, process = spawn_supervisor(plan, self._workspace, stdout, stderr)
                 status = attend(link, process.wait, self._workspace)
             if coverage.exists():
-                coverage_data.merge_coverage([coverage])
+                other_plugins.merge_coverage([coverage])
             if listening is not None and journal.exists():
                 _replay(listening, journal)
         return status
@@ -152,7 +151,7 @@ class PytestMainCaller:
 def _replay(session: pytest.Session, journal: Path) -> None:
     reader = JournalReader(journal)
     reader.catch_up(last_test=-1)
-    for report in unpack(reader.carried.get("collection", b""))[0]:
+    for report in unpack(reader.state.collection_reports)[0]:
         session.config.hook.pytest_collectreport(report=report)
     report_replay.replay_all(session, journal)
 

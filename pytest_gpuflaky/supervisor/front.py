@@ -3,19 +3,21 @@
 import contextlib
 import os
 import pickle
+import random
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from pytest_gpuflaky.ipc import forking, process_tree
 from pytest_gpuflaky.ipc.link import Link, Listener
 from pytest_gpuflaky.ipc.messages import JOB_VARIABLE, Job, Plan, TemplateKind
 from pytest_gpuflaky.ipc.workspace import Workspace
+from pytest_gpuflaky.settings import Settings
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM)
 
@@ -152,3 +154,15 @@ def main() -> NoReturn:
     with open(int(sys.argv[1]), "rb") as file:
         plan, folder = pickle.load(file)
     os._exit(_spawn_and_attend(plan, Workspace(folder)))
+
+
+def make_plan(
+    settings: Settings, command: list[str], environ: Mapping[str, str], folder: str, **details: Any
+) -> Plan:
+    # A spawned process must load the plugin before any conftest, however the user switched it on.
+    changes = {"PYTEST_ADDOPTS": f"-p pytest_gpuflaky {environ.get('PYTEST_ADDOPTS', '')}".strip()}
+    if environ.get("PYTHONHASHSEED", "random") in ("", "random"):
+        # Parameters taken from a set must come in the same order in every process.
+        changes["PYTHONHASHSEED"] = str(1 + int.from_bytes(os.urandom(3), "big"))
+    restore = {name: environ.get(name) for name in changes}
+    return Plan(settings, command, {**environ, **changes}, folder, random.getstate(), restore, **details)

@@ -92,10 +92,8 @@ class Launcher:
         if self._lost_daemon:
             return "cold, because a daemon that was started before the template has been ended"
         if job.blocking and any(kind.imported for kind in self.kinds):
-            return "cold, because the template may already have read CUDA_LAUNCH_BLOCKING"
-        return (
-            f"cold, because {job.carried.get('no_template', 'no GPU framework was imported in collection')}"
-        )
+            return "cold, because CUDA_LAUNCH_BLOCKING was changed before the template was made"
+        return f"cold, because {job.state.why_no_template or 'no GPU framework was imported in collection'}"
 
     def dismiss_templates(self) -> None:
         """Their pages are then freed beside the last process's exit, which need not copy them either."""

@@ -15,10 +15,10 @@ from typing import Any, NoReturn
 
 from pytest_gpuflaky.ipc import process_tree
 from pytest_gpuflaky.ipc.link import Link, in_background
-from pytest_gpuflaky.ipc.messages import JOB_VARIABLE, PendingTest, Plan, Resume, Stop, TemplateKind
+from pytest_gpuflaky.ipc.messages import JOB_VARIABLE, PendingTest, Plan, Resume, TemplateKind
 from pytest_gpuflaky.ipc.status import Phase
 from pytest_gpuflaky.ipc.workspace import Workspace
-from pytest_gpuflaky.ladder import Policy
+from pytest_gpuflaky.ladder import Policy, Stop
 from pytest_gpuflaky.records.model import Notice
 from pytest_gpuflaky.supervisor.crashes import Death, examine_death
 from pytest_gpuflaky.supervisor.launcher import KILL, Template
@@ -161,7 +161,7 @@ class Supervisor:
         elif first:
             self._stop(f"The test process {death.headline} during collection.", death.details)
         elif self._fruitless >= _FRUITLESS_STARTS:
-            ruin = self._runner.journal.carried.get("collection_ruin")
+            ruin = self._runner.journal.state.collection_ruin
             self._lost_because = ruin or f"Each new process {death.headline} while starting."
             text = f"{self._lost_because}\n{death.details}".strip()
             self._runner.services.notices.append(Notice(text, "error"))

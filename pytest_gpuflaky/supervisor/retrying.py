@@ -56,7 +56,7 @@ def climb(
 def _attempt(runner: Runner, pending: PendingTest, rung: Rung) -> AttemptResult | None:
     began = time.monotonic()
     result = _run(runner, pending, Retry(pending.index, rung, pending.companions, narrow=True))
-    if result and result.attempt.ending == "never_ran" and runner.journal.carried.pop("narrowed", False):
+    if result and result.attempt.ending == "never_ran" and runner.journal.state.narrowed:
         # A hook may need the whole collection to keep this test, or not to skip it.
         result = _run(runner, pending, Retry(pending.index, rung, pending.companions, narrow=False))
     if result is None:

@@ -10,9 +10,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from pytest_gpuflaky.ipc.link import in_background
-from pytest_gpuflaky.ipc.messages import STACK_SIGNAL, Stop
+from pytest_gpuflaky.ipc.messages import STACK_SIGNAL
 from pytest_gpuflaky.ipc.status import Phase, SharedStatus
 from pytest_gpuflaky.ipc.workspace import Workspace
+from pytest_gpuflaky.ladder import Stop
 from pytest_gpuflaky.supervisor.launcher import KILL, Launcher, Process
 
 _TICK_SECONDS = 0.1

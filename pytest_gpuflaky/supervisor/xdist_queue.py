@@ -1,13 +1,13 @@
 """An xdist worker's queue, kept outside its test process so that a successor can take it over."""
 
 import threading
-from typing import Any
 
+from pytest_gpuflaky.ipc import xdist_events
 from pytest_gpuflaky.ipc.link import Link
+from pytest_gpuflaky.ipc.xdist_events import Event
 
-Event = tuple[str, dict[str, Any]]
 NOTICE_KEY = "gpuflaky_exit_notice"
-_ONCE = ("workerready", "collectionstart", "collectionfinish")
+_ONCE = (xdist_events.READY, xdist_events.COLLECTING, xdist_events.COLLECTED)
 # xdist's worker has taken these from its queue: the test that it runs, and the next.
 _TAKEN = 2
 _DRAIN_SECONDS = 10
@@ -32,13 +32,13 @@ class WorkerQueue:
     def command(self, command: Event) -> None:
         name, arguments = command
         with self._lock:
-            if name == "runtests":
+            if name == xdist_events.RUN:
                 self._pending += arguments["indices"]
-            elif name == "runtests_all":
+            elif name == xdist_events.RUN_ALL:
                 self._pending += range(self._collected)
-            elif name == "shutdown":
+            elif name == xdist_events.SHUTDOWN:
                 self._shut_down = True
-            elif name == "steal":
+            elif name == xdist_events.STEAL:
                 self._steal = list(arguments["indices"])
             if self._listener is not None:
                 self._listener.offer(command)
@@ -74,9 +74,9 @@ class WorkerQueue:
     def _attach(self, link: Link) -> None:
         with self._lock:
             self._listener = link
-            link.offer(("runtests", {"indices": self._pending}))
+            link.offer((xdist_events.RUN, {"indices": self._pending}))
             if self._shut_down:
-                link.offer(("shutdown", {}))
+                link.offer((xdist_events.SHUTDOWN, {}))
 
     def _forward(self, events: list[Event]) -> None:
         with self._lock:
@@ -86,20 +86,20 @@ class WorkerQueue:
     def _note(self, event: Event) -> bool:
         """Returns whether it is news to the controller."""
         name, arguments = event
-        if name in _ONCE or name == "logstart":
+        if name in _ONCE or name == xdist_events.TEST_BEGAN:
             if name in self._said:
                 return False
             self._said.add(name)
-        if name == "collectionfinish":
+        if name == xdist_events.COLLECTED:
             self._collected = len(arguments["ids"])
-        elif name == "logfinish":
-            self._said.discard("logstart")
-        elif name == "runtest_protocol_complete":
+        elif name == xdist_events.TEST_ENDED:
+            self._said.discard(xdist_events.TEST_BEGAN)
+        elif name == xdist_events.TEST_COMPLETE:
             self._pending.remove(arguments["item_index"])
             self._commits += 1
-        elif name == "unscheduled":
+        elif name == xdist_events.STOLEN:
             self._give_away(arguments["indices"])
-        elif name == "workerfinished":
+        elif name == xdist_events.FINISHED:
             self._farewell = event
             return False
         return True
@@ -108,7 +108,7 @@ class WorkerQueue:
         if self._steal is not None:
             stolen = self._steal if set(self._steal) <= set(self._pending[_TAKEN:]) else []
             self._give_away(stolen)
-            self._relay.offer(("events", [("unscheduled", {"indices": stolen})]))
+            self._relay.offer(("events", [(xdist_events.STOLEN, {"indices": stolen})]))
 
     def _give_away(self, indices: list[int]) -> None:
         stolen, self._steal = set(indices), None

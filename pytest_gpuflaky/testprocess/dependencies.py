@@ -7,10 +7,9 @@ from typing import Any
 
 import pytest
 
+from pytest_gpuflaky.ipc.messages import Role, RunState
 from pytest_gpuflaky.testprocess.selection import Match
 from pytest_gpuflaky.testprocess.supervised import SupervisedProcess
-
-_PREFIX = "dependency "
 
 
 class Dependencies:
@@ -28,15 +27,10 @@ class Dependencies:
         manager.register(dependencies, "gpuflaky-dependencies")
         return dependencies
 
-    @property
-    def positions(self) -> list[int]:
-        """Those of the tests whose results earlier processes have left."""
-        return [int(key.removeprefix(_PREFIX)) for key in self._process.carried if key.startswith(_PREFIX)]
-
     def restore(self, matches: Sequence[Match | None]) -> None:
-        for position in self.positions:
+        for position, outcomes in self._process.state.dependencies.items():
             if position >= 0 and (match := matches[position]):
-                self._tell(match.item, self._process.carried[f"{_PREFIX}{position}"])
+                self._tell(match.item, outcomes)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
@@ -48,13 +42,13 @@ class Dependencies:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         item = self._item
-        if item is None or self._process.retrying:
+        if item is None or self._process.role is Role.RETRY:
             return
         if item.get_closest_marker("dependency") or item.config.getini("automark_dependency"):
             self._outcomes[str(report.when)] = report.outcome
             if report.when == "teardown":
                 self._tell(item, self._outcomes)  # It has not heard of a test that ran in another process.
-                self._process.carry(**{f"{_PREFIX}{self._process.status.index}": self._outcomes})
+                self._process.carry(RunState(dependencies={self._process.status.index: self._outcomes}))
 
     def _tell(self, item: pytest.Item, outcomes: dict[str, str]) -> None:
         managers, marker = self._plugin.DependencyManager, item.get_closest_marker("dependency")

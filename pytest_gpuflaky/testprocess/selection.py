@@ -1,49 +1,29 @@
 """Freeze the tests that the first process selected, and find them again in a later one."""
 
+import contextlib
 import enum
 import functools
+import inspect
 import itertools
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
 import pytest
+
+from pytest_gpuflaky.ipc.messages import RunState, SelectedTest
+from pytest_gpuflaky.testprocess.supervised import SupervisedProcess
 
 _DEPTH, _WIDTH, _LONG = 3, 24, 80
 # pytest only numbers these in an id, and a set orders them by address.
 _TORCH_CONSTANTS = ("dtype", "layout", "memory_format", "qscheme")
 
 
-class SelectedTest(NamedTuple):
-    nodeid: str
-    """As collected, before any hook changed it."""
-    occurrence: int
-    """Ids can be duplicated."""
-    parameters: str
-    path: str
-
-
 class Match(NamedTuple):
     item: pytest.Item
     same_parameters: bool
-
-
-class LostItem(pytest.Item):
-    """Stands for a test that this process did not collect, so that it is still reported."""
-
-    @classmethod
-    def of(cls, session: pytest.Session, frozen: Sequence[Any]) -> "LostItem":
-        nodeid, path = frozen[0], Path(frozen[3])
-        return cls.from_parent(session, name=nodeid.rpartition("::")[2], nodeid=nodeid, path=path)
-
-    def runtest(self) -> None:
-        pytest.fail("This test was not collected again after a restart.", pytrace=False)
-
-    def reportinfo(self) -> tuple[Path, int, str]:
-        return self.path, 0, self.nodeid.partition("::")[2].replace("::", ".")
 
 
 class CollectedTests:
@@ -70,13 +50,13 @@ class CollectedTests:
         by_id = {(nodeid, occurrence): item for item, nodeid, occurrence in self._items.values()}
         matches: list[Match | None] = []
         unsettled = defaultdict(list)
-        for position, frozen in enumerate(selection):
-            item = by_id.get(frozen[:2])
-            if item is not None and self.parameters(item) == frozen.parameters:
+        for position, selected in enumerate(selection):
+            item = by_id.get(selected[:2])
+            if item is not None and self.parameters(item) == selected.parameters:
                 matches.append(Match(item, True))
             else:
                 matches.append(None)
-                unsettled[_family(frozen.nodeid)].append(position)
+                unsettled[_family(selected.nodeid)].append(position)
         if unsettled:
             taken = {id(match.item) for match in matches if match}
             free = defaultdict(list)
@@ -98,8 +78,8 @@ class CollectedTests:
             waiting = defaultdict(list)
             for item in reversed(free):
                 waiting[self.parameters(item) if same_parameters else self._items[id(item)][1]].append(item)
-            for position, frozen in cases.items():
-                candidates = waiting[frozen.parameters if same_parameters else frozen.nodeid]
+            for position, selected in cases.items():
+                candidates = waiting[selected.parameters if same_parameters else selected.nodeid]
                 if position not in found and candidates:
                     found[position] = Match(candidates.pop(), same_parameters)
             used = {id(match.item) for match in found.values()}
@@ -179,3 +159,36 @@ def _fields(value: Any) -> list[object]:
     members = (pair for base in kind.__mro__ for pair in vars(base).items())
     slots = [getattr(value, name, None) for name, each in members if type(each) is MemberDescriptorType]
     return [*fields.values(), *slots]
+
+
+class Narrowing:
+    def __init__(self, process: SupervisedProcess, wanted: Sequence[SelectedTest]) -> None:
+        self._process = process
+        self._paths = {selected.path for selected in wanted}
+        self._names = {
+            name
+            for selected in wanted
+            for name in selected.nodeid.partition("::")[2].partition("[")[0].split("::")
+        }
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> pytest.CollectReport | None:
+        if not isinstance(collector, pytest.Module) or str(collector.path) in self._paths:
+            return None
+        self._note()
+        with contextlib.suppress(Exception, pytest.skip.Exception, pytest.fail.Exception):
+            if collector.path.suffix == ".py":
+                collector.obj  # noqa: B018
+        return pytest.CollectReport(collector.nodeid, "passed", None, [])
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makeitem(self, name: str, obj: object) -> list[pytest.Item] | None:
+        if name in self._names or not inspect.isfunction(obj):
+            return None
+        self._note()
+        return []
+
+    def _note(self) -> None:
+        self._process.collects_partly = True
+        if not self._process.state.narrowed:
+            self._process.carry(RunState(narrowed=True))

@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import gc
 import os
 import pickle
 import random
@@ -13,15 +12,23 @@ from typing import Any, NoReturn
 import pytest
 
 from pytest_gpuflaky.compat import pytest_private
-from pytest_gpuflaky.compat.coverage_data import CoverageKeeper
+from pytest_gpuflaky.compat.other_plugins import CoverageKeeper
 from pytest_gpuflaky.gpu.model import Environment
-from pytest_gpuflaky.ipc import process_tree
+from pytest_gpuflaky.ipc import forking, process_tree
 from pytest_gpuflaky.ipc.journal import JournalWriter, Kind
 from pytest_gpuflaky.ipc.link import Link
-from pytest_gpuflaky.ipc.messages import STACK_SIGNAL, AttemptResult, Job, PendingTest, Resume, Retry, Stop
+from pytest_gpuflaky.ipc.messages import (
+    STACK_SIGNAL,
+    AttemptResult,
+    Job,
+    PendingTest,
+    Resume,
+    Role,
+    RunState,
+)
 from pytest_gpuflaky.ipc.status import Phase, SharedStatus, open_status
 from pytest_gpuflaky.ipc.workspace import Workspace
-from pytest_gpuflaky.ladder import Policy
+from pytest_gpuflaky.ladder import Policy, Stop
 from pytest_gpuflaky.plugin.markers import Rules
 from pytest_gpuflaky.plugin.observing import ObservingProcess
 from pytest_gpuflaky.plugin.packing import PackedWarning, pack
@@ -44,7 +51,6 @@ class SupervisedProcess(ObservingProcess):
         super().__init__(config, job.plan.settings, job.plan.environ)
         SupervisedProcess.current = self
         self.random_state = random.getstate()
-        self.collects_garbage = gc.isenabled()
         self._link: Link | None = None
         self._journal: JournalWriter | None = None
         self.collects_partly = False
@@ -71,26 +77,25 @@ class SupervisedProcess(ObservingProcess):
     def adopt(self, job: Job) -> None:
         """Take up a job: at start-up, or part of the way through collection in a copy of a template."""
         self.job, self.experience = job, job.experience
-        self.restarts, self.retrying = True, isinstance(job.task, Retry)
-        self.succeeds = isinstance(job.task, Resume)
+        self.restarts, self.role = True, job.role
         self.pending = job.task.pending if isinstance(job.task, Resume) else None
-        self.carried = dict(job.carried)
-        self.started_at = self.carried.get("started_at", self.started_at)
+        self.state = job.state
+        self.started_at = self.state.started_at or self.started_at
         if process_tree.AVAILABLE and self.settings.start != "spawn":
             process_tree.die_with_parent()
         if job.blocking and not self._asked_to_block:  # Only once: a conftest may have overwritten it since.
             os.environ.update(job.variables)
-            self._asked_to_block, self.blocking.touched = True, False
+            self._asked_to_block = True
+            self.blocking.watch_changes()
         self.status = open_status(self.workspace.status)
         self._journal = JournalWriter(self.workspace.journal)
         self._link = self.connect("test")
         if job.number:
-            gc.disable()  # Until the tests begin: collection makes little garbage and much to look through.
             pytest_private.append_to_log_file(self.config)
             self.streams.hush()
             self.config.known_args_namespace.cov_append = True  # Or pytest-cov erases this run's files.
         else:
-            self.carry(started_at=self.started_at)
+            self.carry(RunState(started_at=self.started_at))
         self.capture_where_known()
 
     def connect(self, role: str) -> Link:
@@ -133,9 +138,7 @@ class SupervisedProcess(ObservingProcess):
         self._coverage, self._properties = CoverageKeeper(), pytest_private.suite_properties(self.config)
         self.status.blocking = self.blocking.in_force()
         self.status.column = self.status.column if self.job.number else self.console.column
-        if self.collects_garbage and self.job.number:
-            gc.freeze()
-            gc.enable()
+        forking.thaw()
         with contextlib.suppress(OSError):
             stacks = os.open(self.workspace.stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
             faulthandler.enable(stacks)
@@ -167,7 +170,7 @@ class SupervisedProcess(ObservingProcess):
 
     def begin(self, item: pytest.Item, rules: Rules) -> PendingTest | None:
         status = self.status
-        if rules.isolated and self._has_run and self.restarts and not self.retrying:
+        if rules.isolated and self._has_run and self.restarts and self.role is not Role.RETRY:
             self._make_way_for(item)
         positions = self._positions.get(id(item), (-1,))
         status.index = positions[0]
@@ -188,7 +191,7 @@ class SupervisedProcess(ObservingProcess):
         call = pytest_private.finalise_everything(item)
         if call.excinfo is not None:
             text = f"A fixture failed in its teardown, before {item.nodeid} got a process of its own:"
-            self.carry(errors=[*self.carried.get("errors", ()), f"{text}\n{call.excinfo.exconly()}"])
+            self.carry(RunState(errors=[f"{text}\n{call.excinfo.exconly()}"]))
         self.leave()
 
     def begin_run(self) -> None:
@@ -202,19 +205,19 @@ class SupervisedProcess(ObservingProcess):
             self.ask("drain", True)
 
     def set_up(self, report: pytest.TestReport) -> None:
-        if self.job.number and self.status.runs == 1 and not self.retrying:
+        if self.job.number and self.status.runs == 1 and self.role is not Role.RETRY:
             setattr(report, NEW_PROCESS, True)
         self._note_basetemp()
 
     def _note_basetemp(self) -> None:
-        if "basetemp" not in self.carried and (folder := pytest_private.used_basetemp(self.config)):
-            self.carry(basetemp=str(folder))
+        if not self.state.basetemp and (folder := pytest_private.used_basetemp(self.config)):
+            self.carry(RunState(basetemp=str(folder)))
 
     def _note_properties(self) -> None:
         if len(self._properties) != self._properties_noted:
-            self._properties_noted, earlier = len(self._properties), self.carried.get("properties", [])
+            self._properties_noted, earlier = len(self._properties), self.state.suite_properties
             # Session fixtures run in every process, and record the same again.
-            self.carry(properties=[*earlier, *(each for each in self._properties if each not in earlier)])
+            self.carry(RunState(suite_properties=[each for each in self._properties if each not in earlier]))
 
     def note(self, result: AttemptResult, whole: bool) -> None:
         self._write(Kind.RESULT if whole else Kind.SO_FAR, _dumps(result))
@@ -222,14 +225,14 @@ class SupervisedProcess(ObservingProcess):
     def note_companions(self, companions: list[int]) -> None:
         self._write(Kind.COMPANIONS, _dumps(companions))
 
-    def carry(self, **values: object) -> None:
+    def carry(self, news: RunState) -> None:
         """Leave something for the processes after this one."""
-        self.carried.update(values)
-        self._write(Kind.CARRY, _dumps(values))
+        self.state.add(news)
+        self._write(Kind.STATE, _dumps(news))
 
     def commit(self, reports: list[pytest.TestReport], recorded: list[PackedWarning], failures: int) -> None:
-        if failures and failures != self.carried.get("failures"):
-            self.carry(failures=failures)
+        if failures > self.state.failures:
+            self.carry(RunState(failures=failures))
         if self._properties:
             self._note_properties()
         if self._coverage.active and self._coverage.is_due():
@@ -259,12 +262,12 @@ class SupervisedProcess(ObservingProcess):
 
     def _save_coverage(self) -> None:
         path = self._coverage.save()
-        if path and path != self.carried.get("coverage"):
-            self.carry(coverage=path)
+        if path and path != self.state.coverage_file:
+            self.carry(RunState(coverage_file=path))
 
-    def write_selection(self, frozen: object) -> None:
+    def write_selection(self, selected: object) -> None:
         try:
-            self.workspace.selection.write_bytes(_dumps(frozen))
+            self.workspace.selection.write_bytes(_dumps(selected))
         except OSError as error:
             self._give_up_journal(error)
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
-from pytest_gpuflaky.compat import pytest_private
-from pytest_gpuflaky.gpu.probe import driver_loaded
-from pytest_gpuflaky.ipc import fork_safety, process_tree
+from pytest_gpuflaky.compat import other_plugins, pytest_private
+from pytest_gpuflaky.gpu.blocking import BLOCKING_VARIABLES
+from pytest_gpuflaky.ipc import forking, process_tree
 from pytest_gpuflaky.ipc.forking import HEAVY, leave_template
-from pytest_gpuflaky.ipc.messages import Job, TemplateKind
+from pytest_gpuflaky.ipc.messages import Job, RunState, TemplateKind
 from pytest_gpuflaky.testprocess.supervised import SupervisedProcess
 
 
@@ -21,7 +21,7 @@ class WarmStarts:
     def __init__(self, process: SupervisedProcess) -> None:
         self._process = process
         self._importing = False
-        self._inherited = fork_safety.inherited_files()
+        self._inherited = forking.inherited_files()
         self.on_adoption: Callable[[], None] = lambda: None
 
     @classmethod
@@ -74,7 +74,9 @@ class WarmStarts:
     def offer(self) -> None:
         """Returns twice or more: here, and in each process that is later forked from the template."""
         process = self._process
-        undecided = not (process.job.blocking or process.blocking.touched or driver_loaded())
+        # A driver that is only loaded has read no variable. One that has started rules out any template.
+        untouched = all(os.environ.get(name) == process.environ.get(name) for name in BLOCKING_VARIABLES)
+        undecided = untouched and not process.job.blocking
         kind = TemplateKind(
             tuple(sorted(HEAVY & sys.modules.keys())), None if undecided else process.job.blocking
         )
@@ -82,19 +84,24 @@ class WarmStarts:
             return
         if not process.restarts or process.collects_partly:
             return
-        result = fork_safety.fork_hazard(self._shared_files()) or leave_template(process.job.address, kind)
+        idle = other_plugins.idle_threads(process.config)
+        result = forking.fork_hazard(self._shared_files(), idle) or leave_template(
+            process.job.address, kind, idle
+        )
         if isinstance(result, Job):
+            other_plugins.after_fork(process.config)
             process.adopt(result)
             self.on_adoption()
-        elif result is not None and "no_template" not in process.carried:
+        elif result is not None and not process.state.why_no_template:
             after = f" after importing {', '.join(kind.imported)}" if kind.imported else ""
-            process.carry(no_template=result + after)
+            process.carry(RunState(why_no_template=result + after))
 
-    def _shared_files(self) -> set[fork_safety.FileId]:
+    def _shared_files(self) -> set[forking.FileId]:
         """Those that every process has anyway, and those that a new process opens anew."""
         process = self._process
         descriptors = [
             *pytest_private.capture_descriptors(process.config),
+            *other_plugins.shared_descriptors(process.config),
             *process.streams.descriptors,
             *(link.fileno() for link in process.links),
         ]
@@ -103,6 +110,6 @@ class WarmStarts:
         ours = (os.stat(path) for path in (process.workspace.journal, process.workspace.status))
         return {
             *self._inherited,
-            *map(fork_safety.file_id, descriptors),
+            *map(forking.file_id, descriptors),
             *((each.st_dev, each.st_ino) for each in ours),
         }

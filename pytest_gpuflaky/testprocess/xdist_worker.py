@@ -1,16 +1,17 @@
 """The entry point of a test process under xdist: xdist's own worker, on a channel to the supervisor."""
 
-import os
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from pytest_gpuflaky.ipc import xdist_events
 from pytest_gpuflaky.ipc.link import Link, in_background
-from pytest_gpuflaky.ipc.messages import JOB_VARIABLE, Job
+from pytest_gpuflaky.ipc.messages import Role, fetch_job
+from pytest_gpuflaky.ipc.xdist_events import Event
 
 # A test's events travel together, so the controller hears of all of a test or none of it.
-_HELD = ("testreport", "logfinish")
-_RELEASING = ("runtest_protocol_complete", "workerfinished", "internal_error")
+_HELD = (xdist_events.REPORT, xdist_events.TEST_ENDED)
+_RELEASING = (xdist_events.TEST_COMPLETE, xdist_events.FINISHED, xdist_events.INTERNAL_ERROR)
 
 
 class Channel:
@@ -21,20 +22,20 @@ class Channel:
 
         self.gateway = SimpleNamespace(execmodel=get_execmodel("thread"))
         self._arguments = arguments
-        self._held: list[tuple[str, dict[str, Any]]] = []
+        self._held: list[Event] = []
         self._links: dict[int, Link] = {}
 
     def receive(self) -> object:
         return self._arguments
 
-    def send(self, event: tuple[str, dict[str, Any]]) -> None:
+    def send(self, event: Event) -> None:
         name, details = event
         process = _process()
-        if process.retrying or not process.links:
+        if process.role is Role.RETRY or not process.links:
             return
-        if name == "warning_recorded" and process.job.number and details["when"] != "runtest":
+        if name == xdist_events.WARNING and process.job.number and details["when"] != "runtest":
             return
-        if name in _HELD or (name == "warning_recorded" and self._held):
+        if name in _HELD or (name == xdist_events.WARNING and self._held):
             self._held.append(event)
         elif name in _RELEASING:
             events, self._held = [*self._held, event], []
@@ -65,13 +66,6 @@ def _process() -> Any:
     from pytest_gpuflaky.testprocess.supervised import SupervisedProcess
 
     return SupervisedProcess.current
-
-
-def fetch_job() -> Job:
-    link = Link.connect(os.environ[JOB_VARIABLE], "job")
-    job: Job = link.receive()
-    link.close()
-    return job
 
 
 def main() -> None:

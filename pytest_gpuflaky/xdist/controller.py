@@ -4,6 +4,7 @@ import inspect
 import itertools
 import pickle
 import signal
+import sys
 import threading
 from collections.abc import Generator
 from types import FrameType, ModuleType
@@ -11,6 +12,7 @@ from typing import Any
 
 import pytest
 
+from pytest_gpuflaky.ipc.xdist_events import unknown_dialect
 from pytest_gpuflaky.plugin.observing import ObservingProcess
 from pytest_gpuflaky.plugin.run import OUTPUT_KEY, Run
 from pytest_gpuflaky.records.model import Notice
@@ -61,7 +63,11 @@ class Controller:
 
     @pytest.hookimpl(optionalhook=True, wrapper=True)
     def pytest_xdist_getremotemodule(self) -> Generator[None, ModuleType, ModuleType]:
-        self._given["source"] = inspect.getsource((yield))
+        source = self._given["source"] = inspect.getsource(worker := (yield))
+        if why := unknown_dialect(sys.modules["xdist"].__version__, source):
+            self._given.update(restart=False, why_no_restart=why)
+            self._run.observe_only(why)
+            return worker
         return relay_entry
 
     @pytest.hookimpl(optionalhook=True)

@@ -10,8 +10,7 @@ from typing import Any
 from pytest_gpuflaky.ipc.link import Link, in_background
 from pytest_gpuflaky.ipc.workspace import Workspace
 from pytest_gpuflaky.settings import Settings
-from pytest_gpuflaky.supervisor.front import entry_command, spawn_supervisor
-from pytest_gpuflaky.supervisor.plans import make_plan
+from pytest_gpuflaky.supervisor.front import entry_command, make_plan, spawn_supervisor
 
 INPUT_KEY = "gpuflaky"
 

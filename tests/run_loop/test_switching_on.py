@@ -49,7 +49,7 @@ def test_merely_installed_it_imports_next_to_nothing(suite):
         def test_it():
             watched = ("pytest_gpuflaky", "pydantic", "filelock", "pynvml")
             loaded = {name for name in __import__("sys").modules if name.startswith(watched)}
-            assert loaded == {"pytest_gpuflaky", "pytest_gpuflaky.plugin", "pytest_gpuflaky.options"}
+            assert loaded == {"pytest_gpuflaky" + part for part in ("", ".plugin", ".options", ".hookspecs")}
     """)
     assert suite.plain_pytest("-p", "gpuflaky").counts == {"passed": 1}
 

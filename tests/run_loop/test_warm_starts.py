@@ -1,8 +1,5 @@
 """A template is used only where a fork is provably safe, and `-v` says which and why."""
 
-import gc
-import re
-
 import pytest
 
 FLAKY = """
@@ -13,8 +10,8 @@ def test_after(): gpu.run(); assert not gpu.blocking()
 """
 
 
-def run(suite):
-    result = suite.pytest("-v", env={"SIMGPU_EXCLUSIVE": 1})
+def run(suite, *arguments):
+    result = suite.pytest("-v", *arguments, env={"SIMGPU_EXCLUSIVE": 1})
     assert result.counts == {"passed": 2}, result
     assert [attempt["launch_blocking"] for attempt in suite.recorded("test_flaky")["attempts"]] == [
         False,
@@ -30,13 +27,29 @@ def test_every_process_is_forked_after_the_heavy_import(suite, heavy_import):
     assert heavy_import() == 1
 
 
-def test_the_blocking_rung_starts_cold_once_the_driver_is_loaded(suite, heavy_import):
+def test_a_driver_that_is_loaded_but_not_started_keeps_every_start_warm(suite, heavy_import):
     suite.write("conftest.py", "")
     suite.write_tests(FLAKY)
-    output = run(suite)
-    assert "New processes start warm" in output
-    assert "blocking launches start cold, because the template may already have read" in output
-    assert heavy_import() == 2
+    assert "cold" not in run(suite)
+    assert heavy_import() == 1
+
+
+@pytest.mark.parametrize("workers", ["-n0", "-n1"])
+def test_rerunfailures_beside_xdist_keeps_every_start_warm(suite, heavy_import, workers):
+    suite.write("conftest.py", "")
+    suite.write_tests(FLAKY)
+    assert "cold" not in run(suite, "-p", "xdist", "-p", "rerunfailures", "--reruns=1", workers)
+    assert heavy_import() == 1
+
+
+def test_a_thread_of_the_projects_own_beside_those_makes_starts_cold_and_a_quiet_run_says_so(
+    suite, heavy_import
+):
+    suite.write("conftest.py", "")
+    suite.write_tests("import threading as t; t.Thread(target=t.Event().wait, daemon=True).start()" + FLAKY)
+    assert "start cold, because other threads are running" in run(
+        suite, "-q", "-p", "xdist", "-p", "rerunfailures"
+    )
 
 
 @pytest.mark.parametrize(
@@ -110,31 +123,3 @@ def test_a_healthy_run_finds_the_garbage_collector_as_it_left_it(suite, heavy_im
         """,
     )
     assert suite.pytest().counts == {"passed": 1}
-
-
-@pytest.mark.skipif(not gc.get_threshold()[2], reason="this Python's collector makes no full passes")
-@pytest.mark.parametrize(("start", "put_off"), [("pass", True), ("gpu.run()", False)])
-def test_full_passes_are_put_off_in_a_heavy_import_only_before_cuda_starts(suite, start, put_off):
-    suite.write("torch.py", "import gc\nthreshold = gc.get_threshold()")
-    suite.write_tests(
-        f"{start}\nimport gc, torch\ndef test_it(): print(torch.threshold != gc.get_threshold())"
-    )
-    assert str(put_off) in suite.pytest("-s").stdout
-
-
-@pytest.mark.skipif(not gc.get_threshold()[2], reason="this Python's collector makes no full passes")
-@pytest.mark.parametrize(("start", "put_off"), [("gpu.is_available()", True), ("gpu.run()", False)])
-def test_full_passes_are_put_off_in_collection_only_while_there_is_no_context(suite, start, put_off):
-    suite.write(
-        "conftest.py", f"import gc, simframe as gpu\n{start}\ngc.collect()\nbefore = gc.get_stats()\n"
-    )
-    for name in range(12):
-        suite.write(f"test_{name}.py", "import gc\nkept = [[] for _ in range(gc.get_threshold()[0] * 40)]\n")
-    suite.write(
-        "test_it.py",
-        """
-        import gc, conftest
-        def test_it(): print("passes", gc.get_stats()[2]["collections"] - conftest.before[2]["collections"])
-        """,
-    )
-    assert (re.search(r"passes (\d+)", suite.pytest("-s").stdout)[1] == "0") == put_off

@@ -1,9 +1,10 @@
-"""Keep the coverage that a process measured, though it never reaches the end of the session."""
+"""The private names of coverage.py, pytest-cov, pytest-rerunfailures and pytest-check."""
 
 import contextlib
 import copy
 import pickle
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +23,8 @@ def _current() -> Any:
 
 
 class CoverageKeeper:
+    """Keeps what a process measured, though it never reaches the end of the session."""
+
     def __init__(self) -> None:
         self.active = _current() is not None
         self._began = time.perf_counter()
@@ -84,3 +87,25 @@ def measuring(measurement: bytes | None) -> Iterator[None]:
     finally:
         CoverageKeeper().save()
         coverage.stop()
+
+
+def idle_threads(config: pytest.Config) -> int:
+    """With xdist installed, rerunfailures waits for workers in every run. A fork can do without it."""
+    database = getattr(config, "failures_db", None)
+    owners = (getattr(getattr(thread, "_target", None), "__self__", None) for thread in threading.enumerate())
+    return sum(owner is database for owner in owners) if database else 0
+
+
+def shared_descriptors(config: pytest.Config) -> list[int]:
+    """rerunfailures' socket, which one test process after another may use."""
+    connection = getattr(getattr(config, "failures_db", None), "sock", None)
+    return [connection.fileno()] if connection else []
+
+
+def after_fork(config: pytest.Config) -> None:
+    """A worker that died while it asked rerunfailures' controller has left the answer in their socket."""
+    if hasattr(config, "workerinput") and shared_descriptors(config):
+        import socket
+
+        with contextlib.suppress(OSError):
+            config.failures_db.sock.recv(1 << 16, socket.MSG_DONTWAIT)  # type: ignore[attr-defined]

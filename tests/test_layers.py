@@ -1,0 +1,67 @@
+"""Imports point down the layers, lazy ones too, so no two parts can come to need each other."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import pytest_gpuflaky
+
+PACKAGE = Path(pytest_gpuflaky.__file__).parent
+LIBRARIES = "monitor report quarantine source ladder shrinking settings records gpu mismatch errors stats text options problems".split()  # noqa: E501, SIM905
+PYTEST_SIDE = {"plugin", "compat", "ipc"}
+MAY_IMPORT = {
+    "cli": {"demo", "diagnose", "lint", "ranks", "supervisor", "sync", *PYTEST_SIDE},
+    "demo": {"supervisor", "ipc"},
+    "diagnose": {"supervisor", "ipc"},
+    "lint": set(),
+    "sync": set(),
+    "startup": {"ranks", "supervisor", "testprocess", "xdist", *PYTEST_SIDE},
+    "ranks": {"supervisor", "testprocess", *PYTEST_SIDE},
+    "xdist": {"supervisor", *PYTEST_SIDE},
+    "testprocess": PYTEST_SIDE,
+    "plugin": {"compat", "ipc", "hookspecs"},
+    "supervisor": {"ipc"},
+    "ipc": set(),
+}
+ENTRY_POINTS = {"__init__.py", "__main__.py", "plugin/__init__.py", "plugin/experiment.py"}
+WITH_PYTEST = {"cli", "compat", "demo", "diagnose", "plugin", "ranks", "startup", "testprocess", "xdist"}
+FILES = sorted({path.relative_to(PACKAGE).as_posix() for path in PACKAGE.rglob("*.py")} - ENTRY_POINTS)
+
+
+def imported(file):
+    for node in ast.walk(ast.parse((PACKAGE / file).read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def allowed(layer):
+    if layer in LIBRARIES:
+        return set(LIBRARIES[LIBRARIES.index(layer) :])
+    return {layer} if layer in ("compat", "hookspecs") else {layer, *MAY_IMPORT[layer], *LIBRARIES}
+
+
+def breaches(file):
+    layer = file.partition("/")[0].removesuffix(".py")
+    for name in imported(file):
+        top, part, *_ = [*name.split("."), ""]
+        if (
+            (top == "pytest_gpuflaky" and part not in allowed(layer))
+            or (top == "pytest" and layer not in WITH_PYTEST)
+            or (top == "_pytest" and layer != "compat")
+        ):
+            yield f"{file} imports {name}"
+
+
+def test_imports_point_down():
+    assert [breach for file in FILES for breach in breaches(file)] == []
+
+
+@pytest.mark.parametrize("layer", MAY_IMPORT)
+def test_no_layer_is_below_itself(layer):
+    below = set(MAY_IMPORT[layer])
+    for _ in MAY_IMPORT:
+        below |= {each for other in below for each in MAY_IMPORT.get(other, ())}
+    assert layer not in below
