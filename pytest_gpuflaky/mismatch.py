@@ -11,7 +11,9 @@ import math
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import combinations
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -23,6 +25,9 @@ _NUMBERS = (int, float, complex)
 _CHUNK_ELEMENTS = 1 << 20
 # A comparison in half precision can fail just short of what double precision calls the tolerance.
 _SMALLEST_MISS = 0.98
+_RECENT_MISSES = 30
+_HEADROOM = 1.5
+_LARGEST_BOUND = 100
 _COMPARING_CALL = re.compile(
     r"\b(?:approx|allclose|isclose|assert_close|assert_allclose|assertAlmostEqual"
     r"|assert_(?:array_)?(?:almost|approx)_equal|assert_array_(?:equal|max_ulp|almost_equal_nulp))\b"
@@ -34,6 +39,29 @@ _COMPARING_MESSAGE = re.compile(
 
 class _Unmeasurable(Exception):
     pass
+
+
+@dataclass(frozen=True)
+class Misses:
+    count: int
+    largest: float
+    suggested_bound: float | None
+    """For `max_miss`. None where the misses are too large to be noise."""
+    growing: bool
+
+
+def summarise_misses(misses: Sequence[float]) -> Misses | None:
+    """Takes one miss a run, oldest first."""
+    if not misses:
+        return None
+    largest, recent = max(misses), misses[-_RECENT_MISSES:]
+    bound = math.ceil(_HEADROOM * largest) if _HEADROOM * largest <= _LARGEST_BOUND else None
+    # The Mann-Kendall test for a trend, at two standard deviations, and a rise that matters.
+    count, half = len(recent), len(recent) // 2
+    rises = sum((later > earlier) - (later < earlier) for earlier, later in combinations(recent, 2))
+    trend = rises > 2 * math.sqrt(count * (count - 1) * (2 * count + 5) / 18)
+    growing = trend and sum(recent[-half:]) > 1.2 * sum(recent[:half])
+    return Misses(len(misses), largest, bound, growing)
 
 
 def is_mismatch(exception: BaseException) -> bool:

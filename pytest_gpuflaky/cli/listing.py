@@ -1,5 +1,6 @@
 """`gpuflaky list`, `check` and `release`, which survey the whole quarantine, markers included."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -9,13 +10,15 @@ import click
 
 from pytest_gpuflaky.cli.output import format_option, say, warn
 from pytest_gpuflaky.cli.project import history_option, registry_option, settings_for_reading
-from pytest_gpuflaky.cli.registry import show_details
+from pytest_gpuflaky.cli.registry import entry_hint, show_details, typed_entry, when_option
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.quarantine.entry import Entry
+from pytest_gpuflaky.quarantine.ledger import Ledger
 from pytest_gpuflaky.quarantine.links import Links
 from pytest_gpuflaky.quarantine.registry import load_registry
-from pytest_gpuflaky.quarantine.status import EntryStatus, Ledger, Threshold
+from pytest_gpuflaky.quarantine.status import EntryStatus, Threshold
 from pytest_gpuflaky.quarantine.survey import (
+    Change,
     Listing,
     Survey,
     check_budget,
@@ -89,12 +92,18 @@ def _origin(listing: Listing) -> str:
 @click.option(
     "--budget", metavar="N", help="The most tests in quarantine: 40, or 2%. Default: the registry's."
 )
+@click.option("--base", metavar="COMMIT", help="Fail only on what has changed since, and warn of the rest.")
 @format_option("json")
 @_collect_option
 @registry_option
 @_pytest_arguments
 def check_command(
-    budget: str | None, output_format: str, no_collect: bool, registry: str | None, arguments: tuple[str, ...]
+    budget: str | None,
+    base: str | None,
+    output_format: str,
+    no_collect: bool,
+    registry: str | None,
+    arguments: tuple[str, ...],
 ) -> None:
     """Fail if the quarantine is stale, unlinked or too large.
 
@@ -116,6 +125,9 @@ def check_command(
         _mention_unchecked(listings, survey)
     if budget:
         findings += check_budget(budget, quarantined, collected or 0, settings.registry.name)
+    change = Change(base, settings.root, loaded, listings) if base else None
+    warnings = [each for each in findings if each.rule == "expiring" or (change and not change.caused(each))]
+    findings = [each for each in findings if each not in warnings]
     if output_format == "json":
         totals = {
             "entries": len(listings),
@@ -123,11 +135,18 @@ def check_command(
             "collected": collected,
             "budget": budget,
         }
-        click.echo(json_text({"findings": list(map(asdict, findings)), **totals}))
+        click.echo(
+            json_text(
+                {"findings": list(map(asdict, findings)), "warnings": list(map(asdict, warnings)), **totals}
+            )
+        )
     else:
+        for warning in warnings:
+            say(f"{warning.place}: warning: {warning.rule}: {warning.message}")
         for finding in findings:
             say(f"{finding.place}: {finding.rule}: {finding.message}")
         result = counted(len(findings), "problem") if findings else "No problems"
+        result += f" and {counted(len(warnings), 'warning')}" if warnings else ""
         size = f", which quarantine {quarantined} of {counted(collected, 'test')}" if collected else ""
         say(f"{result} in {counted(len(listings), 'entry or marker', 'entries and markers')}{size}.")
     click.get_current_context().exit(1 if findings else 0)
@@ -163,6 +182,8 @@ def _share(context: click.Context, parameter: click.Parameter, text: str) -> flo
 
 @click.command()
 @click.option("--write", is_flag=True, help="Remove the entries that are ready from the registry.")
+@click.option("--only", metavar="TEST", help="Judge this entry alone. --when picks among its namesakes.")
+@when_option
 @click.option(
     "--max-rate",
     metavar="SHARE",
@@ -191,6 +212,8 @@ def _share(context: click.Context, parameter: click.Parameter, text: str) -> flo
 @_pytest_arguments
 def release_command(
     write: bool,
+    only: str | None,
+    when: tuple[str, ...],
     max_rate: float,
     confidence: float,
     min_runs: int,
@@ -211,7 +234,12 @@ def release_command(
     loaded = load_registry(settings.registry)
     survey = None if no_collect else _survey_if_possible(settings, arguments)
     threshold = Threshold(max_rate, confidence, min_runs)
-    rows = _weigh(list_quarantine(loaded, survey, settings.root), settings.history, threshold)
+    listings = list_quarantine(loaded, survey, settings.root)
+    if when and only is None:
+        raise InputError("--when picks one of a test's entries, so it needs --only TEST.")
+    chosen = listings if only is None else _only(typed_entry(settings.root, only, when), listings)
+    rows = _weigh(listings, survey, settings.history, threshold)
+    rows = rows if only is None else [row for row in rows if row[0] in chosen]
     ready = [each.entry for each, status in rows if status.state == "ready"]
     removed = _remove(settings.registry, ready) if write else []
     if output_format == "json":
@@ -225,13 +253,27 @@ def release_command(
         )
     elif rows:
         _show(rows, threshold)
-        _advise(rows, removed, write, settings.registry)
+        picked = [] if only is None else ["--only", only, *(f"--when={each}" for each in when)]
+        command = shlex.join(["gpuflaky", "release", "--write", *picked])
+        _advise(rows, removed, None if write else command, settings.registry)
     else:
         say("Nothing is in quarantine.")
 
 
-def _weigh(listings: list[Listing], history: Path | None, threshold: Threshold) -> _Rows:
-    ledger = Ledger((listing.entry for listing in listings), markers_from_records=False)
+def _only(wanted: Entry, listings: list[Listing]) -> list[Listing]:
+    namesakes = [each for each in listings if each.entry.test == wanted.test]
+    exact = [each for each in namesakes if each.entry.identity == wanted.identity]
+    if chosen := exact or ([] if str(wanted.when) else namesakes):
+        return chosen
+    hint = entry_hint(wanted.test, [each.entry for each in listings]) or "`gpuflaky list` shows them all."
+    raise InputError(f"--only: there is no such entry for {wanted.test}. {hint}")
+
+
+def _weigh(
+    listings: list[Listing], survey: Survey | None, history: Path | None, threshold: Threshold
+) -> _Rows:
+    entries = [listing.entry for listing in listings]
+    ledger = Ledger(entries, markers_from_records=False, collected=survey.nodeids if survey else ())
     for record in load_records([history] if history and listings else [], warn):
         ledger.add(record)
     for listing in listings:
@@ -260,6 +302,8 @@ def _status_json(status: EntryStatus) -> dict[str, Any]:
         "summary": status.summary,
         "missing_passes": status.missing_passes,
         "missing_runs": status.missing_runs,
+        "always_failing": status.always_failing,
+        "misses": status.misses and asdict(status.misses),
         "evidence": list(map(asdict, status.tests)),
     }
 
@@ -280,12 +324,12 @@ def _show(rows: _Rows, threshold: Threshold) -> None:
     say()
 
 
-def _advise(rows: _Rows, removed: list[Entry], write: bool, registry: Path) -> None:
+def _advise(rows: _Rows, removed: list[Entry], command: str | None, registry: Path) -> None:
     ready = [listing for listing, status in rows if status.state == "ready"]
     if removed:
         say(f"Removed {counted(len(removed), 'entry', 'entries')} from {registry.name}.")
-    elif not write and any(listing.entry.source == "registry" for listing in ready):
-        say("To remove the entries that are ready: gpuflaky release --write")
+    elif command and any(listing.entry.source == "registry" for listing in ready):
+        say(f"To remove the entries that are ready: {command}")
     for listing in ready:
         if listing.entry.source == "marker":
             say(f"Delete the gpu_quarantine marker at {listing.place} by hand.")
@@ -316,6 +360,7 @@ def _listing_json(listing: Listing, links: Links) -> dict[str, Any]:
         "link": link if "://" in (link := links.resolve(entry.issue) or "") else None,
         "reason": entry.reason,
         "error": [int(selector) if selector.isdigit() else selector for selector in entry.error],
+        "max_miss": entry.max_miss,
         "added": table.get("added"),
         "expires": table.get("expires"),
         "when": table.get("when", {}),

@@ -21,7 +21,8 @@ from pytest_gpuflaky.quarantine.values import is_placeholder, read_text, utc_tod
 from pytest_gpuflaky.records.history import find_records, read_records
 
 _RECENT_RUNS = 10
-_when_option = click.option(
+_ISSUE_CURE = "Give --issue a URL or a number, or add the test with --no-issue for now."
+when_option = click.option(
     "--when",
     multiple=True,
     metavar="KEY=VALUE",
@@ -32,18 +33,26 @@ _when_option = click.option(
 @click.command()
 @click.argument("test")
 @click.option("--issue", metavar="REF", help="A URL, '#12' or 'org/repo#12'. A new entry needs one.")
+@click.option("--no-issue", is_flag=True, help="Add it with no issue yet. `gpuflaky sync --write` files one.")
 @click.option("--reason", metavar="TEXT", help="Why the test is in quarantine.")
 @click.option(
     "--error", multiple=True, metavar="ERROR", help="Excuse only this code, name or category. Repeatable."
 )
+@click.option(
+    "--max-miss",
+    metavar="N",
+    help="Keep running it, and excuse only numerical misses of up to N times the tolerance.",
+)
 @click.option("--expires", metavar="DATE", help="The last day: 2027-03-01, or 30d from today, or never.")
-@_when_option
+@when_option
 @registry_option
 def add_command(
     test: str,
     issue: str | None,
+    no_issue: bool,
     reason: str | None,
     error: tuple[str, ...],
+    max_miss: str | None,
     expires: str | None,
     when: tuple[str, ...],
     registry: str | None,
@@ -55,10 +64,19 @@ def add_command(
     from pytest_gpuflaky.quarantine.editing import edit_registry
 
     settings = project_settings(registry)
+    if issue and issue.strip() and is_placeholder(issue):
+        raise InputError(f"--issue: {issue} is no issue. {_ISSUE_CURE}")
     never = (expires or "").strip().lower() == "never"
     last_day = None if never else _last_day(expires)
-    entry = _typed_entry(
-        settings.root, test, when, issue=issue, reason=reason, error=error or None, expires=last_day
+    entry = typed_entry(
+        settings.root,
+        test,
+        when,
+        issue=issue,
+        reason=reason,
+        error=error or None,
+        max_miss=max_miss,
+        expires=last_day,
     )
     if entry.expired(utc_today()):
         warn(f"{entry.expires} is in the past, so this entry quarantines nothing.")
@@ -66,18 +84,16 @@ def add_command(
     with edit_registry(settings.registry) as editor:
         namesakes = [other for other in editor.entries if other.test == entry.test]
         old = editor.find(entry) or (namesakes[0] if len(namesakes) == 1 and not when else None)
-        if entry.issue is None and not (old and old.issue):
-            raise InputError(
-                "An entry needs an issue: give --issue a URL or a number. (A shell drops a bare #12.)"
-            )
+        if not (entry.issue or old or no_issue):
+            raise InputError(f"An entry needs an issue. {_ISSUE_CURE} (A shell drops a bare #12.)")
         if old and entry.expires is None and (never or old.expired(utc_today())):
             editor.update(old, expires=None)
         entry = replace(entry, when=(old or entry).when, signature=(old and old.signature) or signature)
         entry = editor.put(entry)
     say(f"{'Updated' if old else 'Added'} {entry.test} in {settings.registry.name}")
     show_details(entry, Links(settings.root, editor.registry.issue_url))
-    if is_placeholder(entry.issue):
-        warn(f"{entry.issue} is no issue, so `gpuflaky check` fails until you add the test again with one.")
+    if entry.issue is None:
+        warn("`gpuflaky check` fails until it has an issue. `gpuflaky sync --write` files one.")
     file = entry.test.partition("::")[0]
     if "*" not in file and not os.path.exists(settings.root / file):
         warn(f"there is no {file} under {settings.root}. `gpuflaky check` finds entries that match no test.")
@@ -85,7 +101,7 @@ def add_command(
 
 @click.command()
 @click.argument("test")
-@_when_option
+@when_option
 @registry_option
 def remove_command(test: str, when: tuple[str, ...], registry: str | None) -> None:
     """Take a test out of quarantine.
@@ -95,15 +111,20 @@ def remove_command(test: str, when: tuple[str, ...], registry: str | None) -> No
     from pytest_gpuflaky.quarantine.editing import edit_registry
 
     settings = project_settings(registry)
-    wanted = _typed_entry(settings.root, test, when)
+    wanted = typed_entry(settings.root, test, when)
     if not os.path.lexists(settings.registry):
         raise InputError(f"{settings.registry} does not exist, so there is no entry for {wanted.test}.")
     with edit_registry(settings.registry) as editor:
         namesakes = [entry for entry in editor.entries if entry.test == wanted.test]
         removed = [entry for entry in namesakes if not when or entry.identity == wanted.identity]
         if not removed:
-            hint = _removal_hint(wanted.test, editor.entries)
-            raise InputError(f"{settings.registry} has no such entry for {wanted.test}. {hint}")
+            raise InputError(
+                f"{settings.registry} has no such entry for {wanted.test}. "
+                + (
+                    entry_hint(wanted.test, editor.entries)
+                    or "If it has a gpu_quarantine marker, delete that from its source."
+                )
+            )
         for entry in removed:
             editor.remove(entry)
     for entry in removed:
@@ -133,6 +154,7 @@ def show_details(entry: Entry, links: Links) -> None:
         "reason": entry.reason,
         "issue": links.resolve(entry.issue) or "none yet",
         "error": entry.error_label,
+        "max_miss": entry.max_miss and f"{entry.max_miss:g} times the tolerance",
         "when": str(entry.when),
         "expired" if entry.expired(utc_today()) else "expires": entry.expires,
     }
@@ -141,19 +163,20 @@ def show_details(entry: Entry, links: Links) -> None:
             say(f"  {name}: {value}")
 
 
-def _removal_hint(test: str, entries: Sequence[Entry]) -> str:
+def entry_hint(test: str, entries: Sequence[Entry]) -> str:
     if covering := Matcher(entries).covering(test):
         return f"It is covered by the entry {_name(covering[0])}."
     if close := difflib.get_close_matches(test, [entry.test for entry in entries], n=1):
         return f"Did you mean {close[0]}?"
-    return "If it has a gpu_quarantine marker, delete that from its source."
+    return ""
 
 
-def _typed_entry(root: Path, test: str, when: Sequence[str], **table: object) -> Entry:
+def typed_entry(root: Path, test: str, when: Sequence[str], **table: object) -> Entry:
     try:
         return read_entry({"test": _from_root(root, test), "when": _conditions(when), **table})
     except ValueError as error:
-        raise InputError(str(error) if str(error).startswith("test:") else f"--{error}") from None
+        key, _, problem = str(error).partition(":")
+        raise InputError(f"{key if key == 'test' else '--' + key.replace('_', '-')}:{problem}") from None
 
 
 def _from_root(root: Path, test: str) -> str:

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from pytest_gpuflaky.startup.activation import Activation
 
 MARKERS = (
-    "gpu_quarantine(issue, reason='', error=None, expires=None, when=None): skip, linking the issue",
+    "gpu_quarantine(issue, reason='', error=None, max_miss=None, expires=None, when=None): "
+    "skip, linking the issue; with max_miss, run and excuse small numerical misses",
     "gpu_flaky(retries=None, raises=None, launch_blocking=True): change how this test is retried",
     "gpu_isolated: this test ruins its CUDA context on purpose, so give it a process of its own",
 )
@@ -79,9 +80,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         *(node for parent in {item.parent for item in items} if parent for node in parent.listchain()),
     }
     if any(mark.name == "gpu_quarantine" for node in nodes for mark in node.own_markers):
-        from pytest_gpuflaky.plugin.quarantining import skip_marked
+        from pytest_gpuflaky.plugin.quarantining import apply_markers
 
-        skip_marked(config, items)
+        apply_markers(config, items)
 
 
 def _activation(config: pytest.Config, options: object) -> Activation | None:

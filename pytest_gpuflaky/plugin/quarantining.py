@@ -75,7 +75,7 @@ class Quarantining:
             _refuse(config, items, error)
             return
         if "_quarantine" in vars(self):
-            self.notices += self._quarantine.expiry_notices()
+            self.notices += self._quarantine.notices()
         if self._settings.quarantined == "only":
             _keep_only_held(config, items, listed)
 
@@ -99,7 +99,7 @@ class Quarantining:
                 item.stash[NOTE] = hold.note
                 if mode != "ignore":
                     item.stash[HOLD] = hold
-                if mode == "skip":
+                if not hold.lets_run(mode):
                     _skip(item, hold.skip_reason)
         return listed
 
@@ -127,17 +127,39 @@ class Quarantining:
             session.exitstatus = pytest.ExitCode.OK
 
 
-def skip_marked(config: pytest.Config, items: list[pytest.Item]) -> None:
+def apply_markers(config: pytest.Config, items: list[pytest.Item]) -> None:
     """All that the plugin does when it is installed but not switched on."""
     from pytest_gpuflaky.quarantine.decision import Quarantine
 
     quarantine = Quarantine.of_markers_alone(config.rootpath)
     try:
         for item, entries in marker_entries(items):
-            if hold := quarantine.hold(entries):
+            if (hold := quarantine.hold(entries)) and hold.lets_run("skip"):
+                item.stash[HOLD] = hold
+            elif hold:
                 _skip(item, hold.skip_reason)
     except InputError as error:
         _refuse(config, items, error)
+    if any(HOLD in item.stash for item in items):
+        config.pluginmanager.register(_SmallMisses())
+
+
+class _SmallMisses:
+    """Honours `max_miss` while the plugin is off."""
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        from pytest_gpuflaky.mismatch import measure_miss
+
+        report = yield
+        hold = item.stash.get(HOLD, None)
+        # A failure in plain text is another plugin's, such as pytest-check's list of soft assertions.
+        own = report.failed and not isinstance(report.longrepr, str)
+        if hold and own and call.excinfo and hold.excuses(None, measure_miss(call.excinfo.value)):
+            report.outcome, report.wasxfail = "skipped", hold.skip_reason
+        return report
 
 
 def marker_entries(items: list[pytest.Item]) -> Iterator[tuple[pytest.Item, tuple[Entry, ...]]]:

@@ -66,7 +66,7 @@ def _add(entries: list[Entry], settings: Settings) -> list[Notice]:
             if old is None:
                 added.append(editor.put(replace(entry, issue=issues.get(entry.signature))))
             elif old.expired(utc_today()):
-                errors = tuple(sorted({*old.error, *entry.error})) if old.error else ()
+                errors = tuple(sorted({*old.error, *entry.error})) if old.error or old.max_miss else ()
                 added.append(editor.update(old, expires=entry.expires, error=errors))
     links = Links(settings.root, editor.registry.issue_url)
     return [Notice(_announce(entry, links, settings), "info") for entry in added]

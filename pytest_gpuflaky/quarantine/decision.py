@@ -34,11 +34,11 @@ class Hold:
 
     def lets_run(self, mode: str) -> bool:
         """Whether the test runs under this value of `--gpuflaky-quarantined`."""
-        return mode != "skip"
+        return mode != "skip" or all(entry.max_miss for entry in self.entries)
 
     def excuses(self, error: GpuError | None, miss: float | None = None) -> bool:
         """`error` is None for a failure with no GPU error behind it."""
-        return any(entry.excuses(error) for entry in self.entries)
+        return any(entry.excuses(error, miss) for entry in self.entries)
 
 
 class Quarantine:
@@ -49,7 +49,7 @@ class Quarantine:
         self.today = utc_today()
         self._blocking = {name: os.environ.get(name, "") for name in BLOCKING_VARIABLES}
         self._holds: dict[tuple[Entry, ...], Hold | None] = {}
-        self._expired: dict[Entry, None] = {}
+        self._expiring: dict[Entry, None] = {}
 
     @classmethod
     def load(cls, root: Path, path: Path) -> "Quarantine":
@@ -98,21 +98,29 @@ class Quarantine:
     def _applies(self, entry: Entry) -> bool:
         if entry.when is not ALWAYS and not self._machine.meets(entry.when):
             return False
-        if entry.expired(self.today):
-            self._expired[entry] = None
-            return False
-        return True
+        if entry.expired(self.today) or entry.expires_soon(self.today):
+            self._expiring[entry] = None
+        return not entry.expired(self.today)
 
     def _describe(self, entries: tuple[Entry, ...]) -> Hold:
         entry = entries[0]
         link = self._links.resolve(entry.issue)
         expires = entry.expires.isoformat() if entry.expires else None
         note = QuarantineNote(
-            entry.source, entry.test, entry.reason, link, entry.error, expires, str(entry.when)
+            entry.source,
+            entry.test,
+            entry.reason,
+            link,
+            entry.error,
+            expires,
+            str(entry.when),
+            entry.max_miss,
         )
         reason = f"GPU quarantine: {entry.reason or 'no reason given'}"
         if entry.error:
             reason += f" ({entry.error_label})"
+        if entry.max_miss:
+            reason += f" (misses of up to {entry.max_miss:g} times the tolerance)"
         if link:
             reason += f", see {link}"
         else:
@@ -121,13 +129,15 @@ class Quarantine:
         # pytest prints a reason as it is, to a terminal or a CI runner that obeys what is in it.
         return Hold(entries, plain_line(reason), note)
 
-    def expiry_notices(self) -> list[Notice]:
-        """About the expired entries that `hold` has met."""
-        expired = list(self._expired)
+    def notices(self) -> list[Notice]:
+        """About the entries that `hold` has met."""
+        expiring = sorted(self._expiring, key=lambda entry: entry.expires or date.max)
         texts = [
             f"The quarantine of {entry.test} expired on {entry.expires} and no longer applies."
-            for entry in expired[:_EXPIRIES_NAMED]
+            if entry.expired(self.today)
+            else f"The quarantine of {entry.test} expires on {entry.expires}. Release or extend it."
+            for entry in expiring[:_EXPIRIES_NAMED]
         ]
-        if more := expired[_EXPIRIES_NAMED:]:
-            texts.append(f"{len(more)} more have expired; `gpuflaky check` lists them.")
+        if more := expiring[_EXPIRIES_NAMED:]:
+            texts.append(f"{len(more)} more have expired or will within a week; `gpuflaky check` lists them.")
         return [Notice(text) for text in texts]

@@ -12,6 +12,7 @@ import glob
 import os
 import secrets
 import stat
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -36,8 +37,12 @@ from pytest_gpuflaky.quarantine.values import utc_today
 
 LOCK_TIMEOUT_SECONDS = 30.0
 NEW_FILE = (
-    f"# Tests in GPU quarantine. Edit this by hand or with `gpuflaky add`.\nversion = {FORMAT_VERSION}\n"
+    "# Tests in GPU quarantine. Edit this by hand or with `gpuflaky add`.\n"
+    "# The tags after some lines only keep git from mixing two entries in a merge.\n"
+    f"version = {FORMAT_VERSION}\n"
 )
+# git keeps a conflict in one piece unless both sides have this many lines in a row in common.
+_SHARED_LINES = 4
 
 
 class Editor:
@@ -142,8 +147,15 @@ class Editor:
         self._blocks = [Block(self._newline, self._render(entry)) for entry in self.entries]
 
     def _render(self, entry: Entry) -> str:
-        lines = [f"{key} = {value.as_string()}\n" for key, value in _toml_values(entry).items()]
-        return self._with_newlines("[[quarantine]]\n" + "".join(lines))
+        """A conflict leaves out the lines that both sides begin or end with. Tags make those differ."""
+        lines = [
+            "[[quarantine]]",
+            *(f"{key} = {value.as_string()}" for key, value in _toml_values(entry).items()),
+        ]
+        tag = f"  # tag {zlib.crc32(ascii(lines).encode()) >> 8:06x}"
+        for position in {*range(0, len(lines), _SHARED_LINES), len(lines) - 1}:
+            lines[position] += tag
+        return self._with_newlines("\n".join([*lines, ""]))
 
     def _with_newlines(self, text: str) -> str:
         return text.replace("\r\n", "\n").replace("\n", self._newline)
@@ -168,7 +180,7 @@ def _inline(value: Any) -> Any:
 def _rewrite(text: str, old: Entry, new: Entry) -> str:
     document: Any = tomlkit.parse(text)
     table = document["quarantine"][0]
-    as_typed = {key.strip().lower(): key for key in table}
+    as_typed = {key.strip().lower().replace("-", "_"): key for key in table}
     values = _toml_values(new)
     for key in READERS:
         if getattr(old, key) != getattr(new, key):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, timedelta
 from functools import cache
 from typing import Any, Literal
 
@@ -10,11 +10,13 @@ from pytest_gpuflaky.errors.model import GpuError
 from pytest_gpuflaky.quarantine import values
 from pytest_gpuflaky.quarantine.conditions import ALWAYS, Conditions, read_conditions
 
+EXPIRY_WARNING = timedelta(days=7)
 READERS: dict[str, Callable[[object], Any]] = {
     "test": values.read_test,
     "issue": values.read_issue,
     "reason": values.read_text,
     "error": values.read_errors,
+    "max_miss": values.read_max_miss,
     "expires": values.read_date,
     "when": read_conditions,
     "added": values.read_date,
@@ -29,13 +31,15 @@ class Entry:
     issue: str | None = None
     reason: str = ""
     error: tuple[str, ...] = ()
-    """Normalised selectors: the failures that are excused. Empty excuses any."""
+    """Normalised selectors for what is excused. Empty excuses any, unless there is a `max_miss`."""
     expires: date | None = None
     when: Conditions = ALWAYS
     added: date | None = None
     signature: str = ""
     """The `GpuError.signature` of the failure that led to it."""
     source: Literal["registry", "marker"] = "registry"
+    max_miss: float | None = None
+    """Keeps the tests running, and excuses a mismatch of up to this many times its tolerance."""
 
     @property
     def identity(self) -> tuple[str, str]:
@@ -45,9 +49,14 @@ class Entry:
     def expired(self, today: date) -> bool:
         return self.expires is not None and today > self.expires
 
-    def excuses(self, error: GpuError | None) -> bool:
+    def expires_soon(self, today: date) -> bool:
+        return self.expires is not None and today <= self.expires <= today + EXPIRY_WARNING
+
+    def excuses(self, error: GpuError | None, miss: float | None = None) -> bool:
+        if self.max_miss and miss is not None:
+            return round(miss, 9) <= self.max_miss
         if not self.error:
-            return True
+            return self.max_miss is None
         from pytest_gpuflaky.errors.selectors import selects
 
         return error is not None and selects(self.error, error)
@@ -64,6 +73,7 @@ class Entry:
             "issue": self.issue,
             "reason": self.reason,
             "error": errors[0] if len(errors) == 1 else errors,
+            "max_miss": self.max_miss,
             "expires": self.expires and self.expires.isoformat(),
             "when": self.when.as_table(),
             "added": self.added and self.added.isoformat(),
@@ -101,10 +111,11 @@ def read_entry(table: Mapping[str, object]) -> Entry:
 
 def read_marker(bearer: str, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Entry:
     """The entry that `gpu_quarantine(*args, **kwargs)` makes on the node `bearer`. Raises ValueError."""
-    table = values.read_table(kwargs, ("issue", "reason", "error", "expires", "when"))
+    table = values.read_table(kwargs, ("issue", "reason", "error", "max_miss", "expires", "when"))
     if len(args) + ("issue" in table) > 1:
         raise ValueError('give the issue once, and the rest by name: gpu_quarantine("#12", reason="...").')
-    entry = Entry(bearer, source="marker", **read_fields(table | ({"issue": args[0]} if args else {})))
-    if entry.issue is None:
+    table |= {"issue": args[0]} if args else {}
+    entry = Entry(bearer, source="marker", **read_fields(table))
+    if not str(table.get("issue") or "").strip():  # A placeholder is left to `check`.
         raise ValueError('it needs an issue, as in gpu_quarantine(issue="#12", reason="...").')
     return entry

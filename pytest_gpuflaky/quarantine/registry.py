@@ -10,7 +10,7 @@ from typing import Any
 
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.quarantine.conditions import KEYS
-from pytest_gpuflaky.quarantine.entry import Entry, read_entry
+from pytest_gpuflaky.quarantine.entry import READERS, Entry, read_entry
 from pytest_gpuflaky.quarantine.values import read_budget, read_issue_url, suggestion
 
 FORMAT_VERSION = 1
@@ -146,7 +146,7 @@ def _check_top_level(path: Path, text: str, document: dict[str, Any]) -> None:
     for key in document:
         if key not in known:
             cure = suggestion(key, known)
-            if key.lower() in ("test", "issue", "reason", "error", "expires", "when"):
+            if key.lower() in READERS:
                 cure = "It belongs to an entry, below a line that says [[quarantine]]."
             raise InputError(f"{_place(path, text, key)}: unknown key {key!r}. {cure}")
 

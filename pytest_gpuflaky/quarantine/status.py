@@ -1,26 +1,26 @@
-"""Each entry's status, and the evidence for its release.
-
-ledger = Ledger(registry.entries)
-for record in records:  # in any order
-    ledger.add(record)
-for status in ledger.statuses(): ...
-"""
+"""Judge an entry by the runs of its tests: is it ready for release, or rotting? `ledger` gathers the runs."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import date, timedelta
+from itertools import takewhile
 from typing import Literal, NamedTuple
 
-from pytest_gpuflaky.quarantine.conditions import ALWAYS
+from pytest_gpuflaky.mismatch import Misses, summarise_misses
 from pytest_gpuflaky.quarantine.entry import Entry
-from pytest_gpuflaky.quarantine.matching import Matcher, without_group
-from pytest_gpuflaky.quarantine.values import read_date, utc_today
-from pytest_gpuflaky.records.model import QuarantineNote, RunRecord, TestRecord
+from pytest_gpuflaky.quarantine.values import read_date
+from pytest_gpuflaky.records.model import Attempt, TestRecord
+from pytest_gpuflaky.stats import excess_p_value
 
 # A test that has been absent for this long from its entry's runs was renamed or deleted.
 GONE_AFTER = timedelta(days=30)
+# Either many failures in a row, with no pass between, show that a test is no longer a flake.
+ROTTEN_ATTEMPTS, ROTTEN_RUNS = 10, 5
+VICTIM_P_VALUE = 0.1
+
+State = Literal["ready", "gathering", "failing", "no_evidence"]
 
 
 @dataclass(frozen=True)
@@ -45,15 +45,18 @@ class ReleaseEvidence:
     last_failure: str | None = None
     """The `started_at` of that run; likewise `last_run`, the latest run in which the test ran."""
     last_run: str | None = None
+    not_counted: str = ""
+    """Why further passes prove nothing, if there were such."""
 
 
 @dataclass(frozen=True)
 class EntryStatus:
     entry: Entry
-    state: Literal["ready", "gathering", "failing", "no_evidence"]
+    state: State
     summary: str
     """The evidence, or how much is missing, or that there is none."""
     expired: bool
+    expires_soon: bool
     tests: tuple[ReleaseEvidence, ...]
     """Every test seen under the entry, the one furthest from release first."""
     missing_passes: int
@@ -61,209 +64,177 @@ class EntryStatus:
     first_seen: str | None
     run_ids: frozenset[str]
     """The records that the evidence rests on: retention must keep them."""
+    always_failing: tuple[str, ...]
+    """The tests that now fail every time that they run, on some GPU model."""
+    misses: Misses | None
+    former_ids: Mapping[str, str]
+    """After a rename, each test's new node id by its old one."""
 
 
-class _Trial(NamedTuple):
+class Trial(NamedTuple):
+    """One test in one record."""
+
     started_at: str
     run_id: str
     launch: str
     rank: int | None
-    passes: int
-    failed: bool
+    models: frozenset[str]
+    """Of the cards that it may have used. Empty if they are unknown, or if a bad card was the cause."""
+    passes: int = 0
+    failed: bool = False
+    skipped_itself: bool = False
+    straight_failures: int = 0
+    """Its attempts in quarantine, if every one of them failed."""
+    miss: float | None = None
+    alone: bool = False
+    """Whether it ran without the earlier tests that a victim needs in order to fail."""
 
 
 @dataclass
-class _Log:
-    trials: list[_Trial] = field(default_factory=list)
+class RetryEvidence:
+    """Whether a test that was called flaky without a replay needs earlier tests to fail."""
+
+    passes_alone: int = 0
+    flakes_after_others: int = 0
+    cleared: bool = False
+
+    def add(self, test: TestRecord, ran_first: bool) -> None:
+        """`ran_first`: nothing ran before it in its process."""
+        retries = [attempt for attempt in test.attempts if attempt.rung != "first"]
+        self.passes_alone += sum(attempt.outcome == "passed" for attempt in retries)
+        self.cleared |= any(went_wrong(attempt) and not attempt.replayed for attempt in retries)
+        if test.verdict == "flaky":
+            passed_in_place = any(attempt.replayed for attempt in retries) and not test.not_replayed
+            self.cleared |= ran_first or passed_in_place
+            self.flakes_after_others += 1
+
+    def is_likely_victim(self, failures: int, runs: int) -> bool:
+        """Of its runs outside quarantine. A rare flake passes its few retries too, by luck."""
+        if self.cleared or self.flakes_after_others < 2:
+            return False
+        return excess_p_value(failures, runs, 0, self.passes_alone) < VICTIM_P_VALUE
+
+
+@dataclass
+class Log:
+    """One test under one entry."""
+
+    trials: list[Trial] = field(default_factory=list)
     first_seen: str = "~"
     last_seen: str = ""
     skips_itself: bool = False
     exists: bool = False
+    victim: str = ""
+    """What makes it one, in words."""
+    victim_run_ids: frozenset[str] = frozenset()
 
 
-class Ledger:
-    """With `markers_from_records`, markers are learnt from the records, for callers that do not collect."""
-
-    def __init__(self, entries: Iterable[Entry], markers_from_records: bool = True) -> None:
-        self._entries = list(entries)
-        self._matcher = Matcher(dict.fromkeys(self._entries))  # A duplicate must not count passes twice.
-        self._logs: dict[Entry, dict[str, _Log]] = defaultdict(lambda: defaultdict(_Log))
-        self._covering: dict[str, tuple[tuple[Entry, dict[str, _Log]], ...]] = {}
-        self._first_expiry = min(
-            (entry.expires for entry in self._entries if entry.expires), default=date.max
-        )
-        self._learn_markers = markers_from_records
-        self._markers: dict[str, tuple[str, QuarantineNote]] = {}
-        self._marker_logs: dict[str, dict[str, _Log]] = defaultdict(lambda: defaultdict(_Log))
-
-    def add(self, record: RunRecord) -> None:
-        day = _day(record.started_at)
-        for test in record.tests:
-            note = test.quarantine
-            passes, failed = _tally(test)
-            for entry, logs in self._entries_for(test.nodeid):
-                if _applied(entry, note, record, test.worker):
-                    counts = _passes_count(entry, day, held=note is not None)
-                    if counts or failed:
-                        _enter(
-                            logs, record, test.nodeid, passes if counts else 0, failed, _skipped_itself(test)
-                        )
-            if note and note.source == "marker" and self._learn_markers:
-                if record.started_at >= self._markers.get(note.test, ("",))[0]:
-                    self._markers[note.test] = record.started_at, note
-                _enter(
-                    self._marker_logs[note.test], record, test.nodeid, passes, failed, _skipped_itself(test)
-                )
-        if self._entries:
-            self._add_ordinary_tests(record, day)
-
-    def _add_ordinary_tests(self, record: RunRecord, day: date) -> None:
-        """A test that ran outside quarantine is in the record only as a letter."""
-        letters = ".F" if day > self._first_expiry else "F"
-        detailed = {test.nodeid for test in record.tests}
-        for process in record.processes:
-            for nodeid, letter in _with_letters(process.nodeids, process.outcomes, letters):
-                for entry, logs in self._entries_for(nodeid):
-                    relevant = nodeid not in detailed and (
-                        letter == "F" or _passes_count(entry, day, held=False)
-                    )
-                    if relevant and _applied(entry, None, record, process.worker):
-                        _enter(logs, record, nodeid, int(letter == "."), letter == "F", False)
-
-    def _entries_for(self, nodeid: str) -> tuple[tuple[Entry, dict[str, _Log]], ...]:
-        found = self._covering.get(nodeid)
-        if found is None:
-            found = tuple((entry, self._logs[entry]) for entry in self._matcher.covering(nodeid))
-            self._covering[nodeid] = found
-        return found
-
-    def expect(self, entry: Entry, nodeids: Iterable[str]) -> None:
-        """After the records: tests that the entry covers now need evidence even if no run has met them.
-
-        By function, since parameters often depend on the machine that collects.
-        """
-        logs = self._logs[entry]
-        met = {nodeid.partition("[")[0] for nodeid in logs}
-        for nodeid in nodeids:
-            if nodeid in logs or nodeid.partition("[")[0] not in met:
-                logs[nodeid].exists = True
-
-    def statuses(self, threshold: Threshold | None = None, today: date | None = None) -> list[EntryStatus]:
-        """In the order of the entries, and then the markers that were learnt."""
-        logs = [(entry, self._logs[entry]) for entry in self._entries]
-        logs += [
-            (_marker(note), self._marker_logs[test]) for test, (_, note) in sorted(self._markers.items())
-        ]
-        return [_judge(entry, own, threshold or Threshold(), today or utc_today()) for entry, own in logs]
+def went_wrong(attempt: Attempt) -> bool:
+    """A pass that left a GPU error behind is a failure."""
+    return attempt.outcome == "failed" or attempt.error is not None or attempt.context_ruined
 
 
-def _day(started_at: str) -> date:
+def day_of(started_at: str) -> date:
     try:
         return read_date(started_at[:10])
     except ValueError:
         return date.min
 
 
-def _marker(note: QuarantineNote) -> Entry:
-    expires = _day(note.expires) if note.expires else None
-    return Entry(note.test, note.issue, note.reason, note.errors, expires, source="marker")
-
-
-def _with_letters(nodeids: list[str], outcomes: str, letters: str) -> Iterator[tuple[str, str]]:
-    for letter in letters:
-        index = outcomes.find(letter)
-        while 0 <= index < len(nodeids):
-            yield nodeids[index], letter
-            index = outcomes.find(letter, index + 1)
-
-
-def _tally(test: TestRecord) -> tuple[int, bool]:
-    """The passes, and whether anything went wrong. A pass that left a GPU error behind is a failure."""
-    failed = test.outcome == "failed" or any(
-        attempt.outcome == "failed" or attempt.error or attempt.context_ruined for attempt in test.attempts
-    )
-    return (0 if failed else sum(attempt.outcome == "passed" for attempt in test.attempts)), failed
-
-
-def _skipped_itself(test: TestRecord) -> bool:
-    return bool(test.attempts) and all(attempt.outcome == "skipped" for attempt in test.attempts)
-
-
-def _applied(entry: Entry, note: QuarantineNote | None, record: RunRecord, worker: str | None) -> bool:
-    if entry.when is ALWAYS or entry.when == ALWAYS:
-        return True
-    # A record holds only some variables, so the run's own decision is the better witness.
-    if note and (note.test, note.when) == (entry.test, str(entry.when)):
-        return True
-    return entry.when.hold_on(record.worker_environments.get(worker or "", record.environment))
-
-
-def _passes_count(entry: Entry, day: date, held: bool) -> bool:
-    """Passes from before the quarantine prove nothing: it was quarantined in spite of them."""
-    return (held or entry.expired(day)) and (entry.added is None or day >= entry.added)
-
-
-def _enter(
-    logs: dict[str, _Log], record: RunRecord, nodeid: str, passes: int, failed: bool, skipped_itself: bool
-) -> None:
-    log = logs[without_group(nodeid)]
-    log.first_seen = min(log.first_seen, record.started_at)
-    log.last_seen = max(log.last_seen, record.started_at)
-    log.skips_itself |= skipped_itself
-    if passes or failed:
-        launch = record.launch_id or record.run_id
-        log.trials.append(_Trial(record.started_at, record.run_id, launch, record.rank, passes, failed))
-
-
-def _weigh(nodeid: str, log: _Log) -> tuple[ReleaseEvidence, set[str]]:
-    """The ranks of one launch are one run, and pass or fail together."""
-    failures = [trial for trial in log.trials if trial.failed]
-    last = max(failures, default=None)
-    spoilt = {trial.launch for trial in failures}
-    by_launch: dict[str, dict[int | None, int]] = defaultdict(lambda: defaultdict(int))
-    run_ids = {last.run_id} if last else set()
-    for trial in log.trials:
-        if trial.launch not in spoilt and (last is None or trial.started_at > last.started_at):
-            by_launch[trial.launch][trial.rank] += trial.passes
-            run_ids.add(trial.run_id)
-    passes = sum(max(by_rank.values()) for by_rank in by_launch.values())
-    last_run = max((trial.started_at for trial in log.trials), default=None)
-    return ReleaseEvidence(
-        nodeid, passes, len(by_launch), last.started_at if last else None, last_run
-    ), run_ids
-
-
-def _judge(entry: Entry, logs: dict[str, _Log], threshold: Threshold, today: date) -> EntryStatus:
-    newest = _day(max((log.last_seen for log in logs.values()), default=""))
-    weighed = [
-        _weigh(nodeid, log)
+def judge(
+    entry: Entry, logs: Mapping[str, Log], former_ids: Mapping[str, str], threshold: Threshold, today: date
+) -> EntryStatus:
+    newest = day_of(max((log.last_seen for log in logs.values()), default=""))
+    current = {
+        nodeid: log
         for nodeid, log in logs.items()
-        if (log.exists or newest - _day(log.last_seen) <= GONE_AFTER) and (log.trials or not log.skips_itself)
-    ]
+        if (log.exists or newest - day_of(log.last_seen) <= GONE_AFTER)
+        and (log.trials or not log.skips_itself)
+    }
+    weighed = [_weigh(nodeid, log) for nodeid, log in current.items()]
     tests = sorted((test for test, _ in weighed), key=lambda test: _progress(test, threshold))
     missing_passes = max(0, threshold.passes - min((test.passes for test in tests), default=0))
     missing_runs = max(0, threshold.runs - min((test.runs for test in tests), default=0))
-    state: Literal["ready", "gathering", "failing", "no_evidence"] = "gathering"
+    always_failing = tuple(sorted(nodeid for nodeid, log in current.items() if _always_fails(log.trials)))
+    state: State = "gathering"
     if not any(test.last_run for test in tests):
         state = "no_evidence"
-    elif tests[0].last_failure and not tests[0].passes:
+    elif always_failing or (tests[0].last_failure and not (tests[0].passes or tests[0].not_counted)):
         state = "failing"
     elif not missing_passes and not missing_runs:
         state = "ready"
     summary = _summarise(entry, state, tests, missing_passes, missing_runs)
-    first_seen = min((log.first_seen for log in logs.values() if log.last_seen), default=None)
-    run_ids = frozenset(run_id for _, own in weighed for run_id in own)
+    if always_failing:
+        summary += f". {always_failing[0] if len(tests) > 1 else 'It'} now fails every time"
     return EntryStatus(
-        entry,
-        state,
-        summary,
-        entry.expired(today),
-        tuple(tests),
-        missing_passes,
-        missing_runs,
-        first_seen,
-        run_ids,
+        entry=entry,
+        state=state,
+        summary=summary,
+        expired=entry.expired(today),
+        expires_soon=entry.expires_soon(today),
+        tests=tuple(tests),
+        missing_passes=missing_passes,
+        missing_runs=missing_runs,
+        first_seen=min((log.first_seen for log in logs.values() if log.first_seen != "~"), default=None),
+        run_ids=frozenset(run_id for _, own in weighed for run_id in own),
+        always_failing=always_failing,
+        misses=_misses(current.values()),
+        former_ids=former_ids,
     )
+
+
+def _weigh(nodeid: str, log: Log) -> tuple[ReleaseEvidence, set[str]]:
+    """The ranks of one launch are one run, and pass or fail together."""
+    failures = sorted((trial for trial in log.trials if trial.failed), key=_time)
+    last_failure = failures[-1].started_at if failures else None
+    spoilt = {trial.launch for trial in failures}
+    failed_on = {model: trial.run_id for trial in failures for model in trial.models}
+    run_ids = {*failed_on.values(), *log.victim_run_ids, *(trial.run_id for trial in failures[-1:])}
+    by_launch: dict[str, dict[int | None, int]] = defaultdict(lambda: defaultdict(int))
+    reasons = set()
+    for trial in log.trials:
+        if trial.launch in spoilt or trial.started_at <= (last_failure or ""):
+            continue
+        if failed_on and trial.models.isdisjoint(failed_on):
+            reasons.add(f"Only passes on {' or '.join(sorted(failed_on))} count, where it failed")
+        elif log.victim and trial.alone:
+            reasons.add(f"Passes alone do not count for {log.victim}: use --gpuflaky-quarantined=run")
+        else:
+            by_launch[trial.launch][trial.rank] += trial.passes
+            run_ids.add(trial.run_id)
+    passes = sum(max(by_rank.values()) for by_rank in by_launch.values())
+    last_run = max(map(_time, log.trials), default=None)
+    evidence = ReleaseEvidence(
+        nodeid, passes, len(by_launch), last_failure, last_run, ". ".join(sorted(reasons))
+    )
+    return evidence, run_ids
+
+
+def _time(trial: Trial) -> str:
+    return trial.started_at
+
+
+def _always_fails(trials: list[Trial]) -> bool:
+    if not any(trial.straight_failures for trial in trials):
+        return False
+    latest_first = sorted(trials, key=_time, reverse=True)
+    recent = day_of(latest_first[0].started_at)
+    for models in {trial.models for trial in trials if trial.straight_failures}:
+        there = (trial for trial in latest_first if trial.models == models)
+        streak = list(takewhile(lambda trial: trial.straight_failures, there))
+        by_launch = {trial.launch: trial.straight_failures for trial in streak}
+        enough = sum(by_launch.values()) >= ROTTEN_ATTEMPTS or len(by_launch) >= ROTTEN_RUNS
+        if enough and recent - day_of(streak[0].started_at) <= GONE_AFTER:
+            return True
+    return False
+
+
+def _misses(logs: Iterable[Log]) -> Misses | None:
+    """Of the worst miss in each run."""
+    worst: dict[str, float] = {}
+    for trial in sorted((trial for log in logs for trial in log.trials if trial.miss), key=_time):
+        worst[trial.launch] = max(worst.get(trial.launch, 0), trial.miss or 0)
+    return summarise_misses(list(worst.values()))
 
 
 def _progress(test: ReleaseEvidence, threshold: Threshold) -> tuple[float, bool, int, str]:
@@ -288,7 +259,9 @@ def _summarise(
     missing += [_count(missing_runs, "more run", "more runs")] if missing_runs else []
     if missing:
         text += f"; needs {' and '.join(missing)}"
-    return text if len(tests) == 1 else f"{text} (the weakest of {len(tests)} tests: {weakest.nodeid})"
+    if len(tests) > 1:
+        text += f" (the weakest of {len(tests)} tests: {weakest.nodeid})"
+    return f"{text}. {weakest.not_counted}" if missing and weakest.not_counted else text
 
 
 def _count(number: int, one: str, many: str) -> str:

@@ -7,8 +7,9 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import date
 from fractions import Fraction
@@ -19,11 +20,11 @@ from typing import Literal
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.quarantine.entry import Entry, read_fields
 from pytest_gpuflaky.quarantine.matching import Matcher
-from pytest_gpuflaky.quarantine.registry import Registry
-from pytest_gpuflaky.quarantine.values import is_placeholder
+from pytest_gpuflaky.quarantine.registry import Registry, parse_registry
+from pytest_gpuflaky.quarantine.values import utc_today
 
 _OUTPUT_LINES_SHOWN = 12
-Rule = Literal["expired", "no-issue", "duplicate", "unmatched", "over-budget", "not-collected"]
+Rule = Literal["expired", "expiring", "no-issue", "duplicate", "unmatched", "over-budget", "not-collected"]
 _NEIGHBOURS = 10
 
 
@@ -104,11 +105,11 @@ def check_entries(listings: Sequence[Listing], today: date) -> Iterator[Registry
         if entry.expired(today):
             message = f"{test} expired on {entry.expires}. Remove it, or give it a later date."
             yield RegistryProblem("expired", place, message, test)
+        elif entry.expires_soon(today):
+            message = f"{test} expires on {entry.expires}. Release or extend it."
+            yield RegistryProblem("expiring", place, message, test)
         if entry.issue is None:
             message = f"{test} has no issue. Give it one with `gpuflaky add`, or `gpuflaky sync --write`."
-            yield RegistryProblem("no-issue", place, message, test)
-        elif is_placeholder(entry.issue):
-            message = f"{test} has {entry.issue!r} in place of an issue. Give it a number or a link."
             yield RegistryProblem("no-issue", place, message, test)
         earlier = first.setdefault(entry.identity, listing)
         if earlier is not listing:
@@ -164,6 +165,52 @@ def check_budget(budget: str, quarantined: int, collected: int, place: str) -> I
             "`gpuflaky release` shows which can leave."
         )
         yield RegistryProblem("over-budget", place, message)
+
+
+class Change:
+    """What the checkout has changed since it left the commit `base`, as a pull request has."""
+
+    def __init__(self, base: str, root: Path, registry: Registry, listings: Sequence[Listing]) -> None:
+        commit = _git(root, "rev-parse", "--verify", "--end-of-options", f"{base}^{{commit}}").strip()
+        if not commit:
+            raise InputError(
+                f"--base: git knows no commit {base} in {root}. A shallow clone must fetch it first."
+            )
+        commit = _git(root, "merge-base", commit, "HEAD").strip() or commit
+        diff = ("diff", "--name-only", "--no-renames", "--relative", "-z")
+        self._files = _git(root, *diff, commit).split("\0")[:-1]
+        marked = _git(root, *diff, "-Ggpu_quarantine|expires", commit).split("\0")
+        before = Registry(registry.path)
+        with suppress(InputError):  # Then every entry is the change's own.
+            text = _git(registry.path.parent, "show", f"{commit}:./{registry.path.name}")
+            before = parse_registry(registry.path, text)
+        added = Counter(registry.entries) - Counter(before.entries)
+        self._tests = {entry.test for entry in added} | {
+            each.entry.test
+            for each in listings
+            if each.entry.source == "marker" and each.entry.test.partition("::")[0] in marked
+        }
+        held_before = {entry.test for entry in before.entries if not entry.expired(utc_today())}
+        self._grew = bool(self._tests - held_before) or before.budget != registry.budget
+
+    def caused(self, problem: RegistryProblem) -> bool:
+        if problem.rule == "over-budget":
+            return self._grew
+        if problem.rule in ("unmatched", "not-collected") and hidden_by(
+            problem.test or problem.place, self._files
+        ):
+            return True
+        return problem.test in self._tests
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    """Empty if git refuses."""
+    try:
+        command = ["git", "-C", str(folder), *arguments]
+        done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise InputError(f"--base needs git, which cannot be run: {error.strerror}.") from None
+    return "" if done.returncode else done.stdout
 
 
 class _Nearest:

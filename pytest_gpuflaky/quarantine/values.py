@@ -1,8 +1,10 @@
 """Read single values as people type them. Each reader raises ValueError with the cure."""
 
 import difflib
+import math
 import re
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from datetime import date, datetime, timezone
 from functools import cache
 
@@ -77,18 +79,26 @@ def read_test(value: object) -> str:
 
 
 def read_issue(value: object) -> str | None:
-    """`#12`, `org/repo#12`, or any other reference as typed."""
+    """`#12`, `org/repo#12`, or any other reference as typed. A placeholder is none."""
     if isinstance(value, bool) or not isinstance(value, str | int):
         raise ValueError(f'expected a URL or a reference such as "#12", not {value!r}')
     text = " ".join(str(value).split())
     if (text.isdigit() or "#" in text) and len(text) < 300 and (found := _ISSUE_NUMBER.fullmatch(text)):
         return f"{found['project'] or ''}#{int(found['number'])}"
-    return text or None
+    return None if is_placeholder(text) else text
 
 
 def is_placeholder(issue: str | None) -> bool:
     """Such as the ISSUE of a suggested command that was pasted as it stood."""
     return issue is not None and issue.strip("#<>?-. ").lower() in _PLACEHOLDERS
+
+
+def read_max_miss(value: object) -> float:
+    with suppress(ValueError):
+        bound = float(str(value).strip().lower().rstrip("x\N{MULTIPLICATION SIGN}"))
+        if 1 <= bound < math.inf:
+            return int(bound) if bound.is_integer() and bound < 1e9 else bound
+    raise ValueError(f"expected a multiple of the test's tolerance, at least 1, such as 3, not {value!r}")
 
 
 def read_errors(value: object) -> tuple[str, ...]:

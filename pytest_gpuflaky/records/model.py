@@ -117,6 +117,7 @@ class QuarantineNote:
     expires: str | None = None
     when: str = ""
     """The entry's conditions, in words."""
+    max_miss: float | None = None
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.quarantine.entry import Entry
+from pytest_gpuflaky.quarantine.ledger import Ledger
 from pytest_gpuflaky.quarantine.matching import Matcher
 from pytest_gpuflaky.quarantine.registry import load_registry
-from pytest_gpuflaky.quarantine.status import GONE_AFTER, EntryStatus, Ledger
+from pytest_gpuflaky.quarantine.status import GONE_AFTER, EntryStatus
 from pytest_gpuflaky.records.history import find_records, parse_time, read_record
 from pytest_gpuflaky.records.model import QuarantineNote, RunRecord
 

@@ -1,4 +1,5 @@
 from datetime import timedelta
+from typing import get_args
 
 import pytest
 
@@ -7,7 +8,7 @@ from pytest_gpuflaky.quarantine.auto import auto_quarantine
 from pytest_gpuflaky.quarantine.matching import Matcher
 from pytest_gpuflaky.quarantine.registry import load_registry
 from pytest_gpuflaky.quarantine.values import utc_today
-from pytest_gpuflaky.records.model import Attempt, QuarantineNote, RunRecord, TestRecord
+from pytest_gpuflaky.records.model import Attempt, QuarantineNote, RunRecord, TestRecord, Verdict
 from pytest_gpuflaky.settings import Settings
 
 LOST_CONTEXT = classify("OSError: (External) CUDA error(709), context is destroyed.")
@@ -35,9 +36,7 @@ def append(settings, text):
 
 
 def test_only_flaky_tests_are_added_each_for_its_own_error(settings):
-    others = [
-        flake(f"a.py::{v}", verdict=v) for v in ("hardware", "broken", "polluter", "race", "inconclusive")
-    ]
+    others = [flake(f"a.py::{v}", verdict=v) for v in get_args(Verdict) if v != "flaky"]
     marked = flake("a.py::marked", quarantine=QuarantineNote("marker", "a.py::marked"))
     said = finish(
         settings, flake("a.py::test_op[*]@group"), flake("b.py::test_gemm", CUBLAS), marked, *others

@@ -2,6 +2,7 @@
 
 import json
 import os
+from datetime import timedelta
 
 import pytest
 from click.testing import CliRunner
@@ -11,7 +12,7 @@ from pytest_gpuflaky.cli import main
 from pytest_gpuflaky.errors import classify
 from pytest_gpuflaky.quarantine.registry import load_registry
 from pytest_gpuflaky.quarantine.values import utc_today
-from pytest_gpuflaky.records.model import Attempt, RunRecord, TestRecord
+from pytest_gpuflaky.records.model import Attempt, QuarantineNote, RunRecord, TestRecord
 from pytest_gpuflaky.records.writing import store_record
 
 TESTS = """
@@ -89,10 +90,15 @@ def test_add_takes_the_signature_of_the_tests_latest_error_from_the_history(suit
 
 
 @pytest.mark.parametrize("issue", ["ISSUE", "#NUMBER", "todo"])
-def test_a_placeholder_does_not_pass_for_an_issue(gpuflaky, issue):
-    assert "is no issue" in gpuflaky("add", "tests", "--issue", issue).stderr
+def test_a_placeholder_does_not_pass_for_an_issue(suite, gpuflaky, issue):
+    refused = gpuflaky("add", "tests", "--issue", issue)
+    assert (refused.status, entries(suite)) == (2, ())
+    assert "is no issue" in refused.stderr
+    write_registry(suite, f"test = 'tests'; issue = '{issue}'")
+    assert gpuflaky("add", "tests/test_it.py", "--no-issue", "--max-miss", "2.5").status == 0
+    assert [entry.max_miss for entry in entries(suite)] == [None, 2.5]
     result = gpuflaky("check", "--no-collect", "--format=json")
-    assert (result.status, [each["rule"] for each in result.json["findings"]]) == (1, ["no-issue"])
+    assert (result.status, [each["rule"] for each in result.json["findings"]]) == (1, ["no-issue"] * 2)
 
 
 @pytest.mark.parametrize("command", ["list --no-collect", "release --no-collect", "sync", "report"])
@@ -134,6 +140,10 @@ def test_adding_an_expired_test_again_quarantines_it_again(suite, gpuflaky):
             "covered by the entry tests/test_it.py::TestModel",
         ),
         (["remove", "tests/test_it.py::TestModl"], "Did you mean tests/test_it.py::TestModel?"),
+        (["add", "a.py", "--issue", "1", "--max-miss", "1e-3"], "--max-miss: expected a multiple"),
+        (["release", "--write", "--no-collect", "--only", "tests/test_it.py::TestModl"], "Did you mean"),
+        (["release", "--write", "--no-collect", "--when", "gpu=A30"], "needs --only"),
+        (["check", "--no-collect", "--base", "main"], "git knows no commit main"),
         (["check", "--budget", "lots"], "--budget: expected"),
         (["check", "--registry", "typo.toml"], "does not exist"),
         (["release", "--history", "typo"], "does not exist"),
@@ -222,3 +232,51 @@ def test_release_with_no_history_says_so_and_removes_nothing(suite, gpuflaky):
     assert (result.status, len(entries(suite))) == (0, 1)
     assert "no evidence" in result.stdout
     assert "--gpuflaky-quarantined=only" in result.stdout
+
+
+def test_release_only_takes_out_that_entry_alone(suite, gpuflaky):
+    tables = ["test = 'a.py'", "test = 'a.py'; when = { env = { A = '' } }", "test = 'b.py'"]
+    write_registry(suite, *tables)
+    passes = (Attempt("passed", False),) * 100
+    tests = [
+        TestRecord(f"{file}::test", "passed", attempts=passes, quarantine=QuarantineNote("registry", file))
+        for file in ("a.py", "b.py")
+    ]
+    for night in "123":
+        store_record(RunRecord(1, night, f"2026-01-0{night}T00:00:00+00:00", tests), suite.root / ".gpuflaky")
+    judged = gpuflaky("release", "--no-collect", "--only", "./a.py", "--when", "env.A=").stdout
+    assert "b.py" not in judged
+    gpuflaky(*judged.rpartition("ready: gpuflaky ")[2].split(), "--no-collect")
+    assert [(entry.test, str(entry.when)) for entry in entries(suite)] == [("a.py", ""), ("b.py", "")]
+    gpuflaky("release", "--no-collect", "--write", "--only", "b.py")
+    assert [entry.test for entry in entries(suite)] == ["a.py"]
+
+
+def test_check_warns_for_a_week_before_an_expiry(suite, gpuflaky):
+    days = {name: utc_today() + timedelta(days=ahead) for name, ahead in (("a.py", 7), ("b.py", 9))}
+    write_registry(suite, *(f"test = '{name}'; issue = 1; expires = {day}" for name, day in days.items()))
+    result = gpuflaky("check", "--no-collect", "--format=json")
+    assert (result.status, result.json["findings"]) == (0, [])
+    assert [(each["rule"], each["test"]) for each in result.json["warnings"]] == [("expiring", "a.py")]
+
+
+def test_with_a_base_check_fails_only_on_what_the_change_did(suite, gpuflaky):
+    def rules():
+        result = gpuflaky("check", "--base", "main", "--format=json")
+        assert result.status == bool(result.json["findings"])
+        return [sorted(each["rule"] for each in result.json[key]) for key in ("findings", "warnings")]
+
+    marked = "@pytest.mark.gpu_quarantine(1, expires='2001-01-01')\ndef test_a(): pass\n"
+    suite.write_tests(marked, "test_old.py")
+    stale = ["test = 'tests/test_it.py::TestModel'; issue = 1", "test = 'gone.py'; expires = 2001-01-01"]
+    write_registry(suite, *stale, top="budget = 1")
+    git = "git -c user.name=a -c user.email=a@example.invalid"
+    suite.run("sh", "-ec", f"git init -qb main; git add .; {git} commit -qm a; git checkout -qb change")
+    inherited = ["expired", "expired", "no-issue", "over-budget", "unmatched"]
+    suite.write_tests(marked + "def test_unrelated(): pass", "test_old.py")
+    assert rules() == [[], inherited]
+    suite.write_tests(TESTS.replace("TestModel", "TestRenamed"), "tests/test_it.py")
+    assert rules() == [["unmatched"], inherited]
+    suite.write_tests(marked.replace("2001", "2002"), "test_old.py")
+    write_registry(suite, stale[1], "test = 'tests/test_it.py::test_healthy'", top="budget = 1")
+    assert rules() == [["expired", "no-issue", "over-budget"], ["expired", "no-issue", "unmatched"]]

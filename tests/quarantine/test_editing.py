@@ -1,11 +1,13 @@
 import errno
 import os
 import random
+import re
 import stat
 import subprocess
 import sys
 import tempfile
 import textwrap
+from collections import Counter
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
@@ -82,7 +84,7 @@ def test_adding_sorts_the_entry_in_and_changes_no_other_byte(bom, newline):
     expected = HANDMADE
     for test, comment in (("a.py", "# About b."), ("c.py", "# About d."), ("e.py", "# The end.")):
         expected = expected.replace(comment, block(test) + comment)
-    assert editor.text == bom + expected.replace("\n", newline)
+    assert re.sub(r"  # tag \w+", "", editor.text) == bom + expected.replace("\n", newline)
 
 
 def test_adding_twice_updates_one_entry_and_keeps_its_comments():
@@ -137,6 +139,28 @@ def test_two_branches_that_add_different_tests_merge_cleanly(tmp_path):
             add(tmp_path / name, f"{test}.py")
     subprocess.run(["git", "merge-file", "ours", "base", "theirs"], cwd=tmp_path, check=True)
     assert "".join(entry.test[0] for entry in load_registry(tmp_path / "ours").entries) == "abcefg"
+
+
+@pytest.mark.parametrize("style", ["--no-diff3", "--zdiff3", "--union"])
+def test_keeping_both_sides_of_a_conflict_keeps_every_entry(tmp_path, style):
+    dice = random.Random(style)
+    keys = {"issue": 2, "reason": "flaky", "error": 719, "max_miss": 3, "expires": DAY, "signature": "x"}
+    for _ in range(25):
+        table = {key: value for key, value in keys.items() if dice.random() < 0.7} | {"added": DAY}
+        base = editor_of(dice.choice(["", HANDMADE]))
+        for test in dice.sample("acz", dice.randrange(3)):
+            base.put(read_entry(table | {"test": f"{test}.py"}))
+        sides = {"base": base, "ours": editor_of(base.text), "theirs": editor_of(base.text)}
+        for name in ("ours", "theirs"):
+            for test in dice.sample(["m.py", "m.py::a", f"m.py::{name}"], dice.randint(1, 2)):
+                sides[name].put(read_entry(table | {"test": test, "when": {"gpu": name}}))
+        for name, editor in sides.items():
+            (tmp_path / name).write_text(editor.text)
+        subprocess.run(["git", "merge-file", "-q", style, "ours", "base", "theirs"], cwd=tmp_path)
+        merged = re.sub(r"(?m)^(<{7}|\|{7}|={7}|>{7}).*\n", "", (tmp_path / "ours").read_text())
+        assert Counter(editor_of(merged).entries) == Counter(
+            {*sides["ours"].entries, *sides["theirs"].entries}
+        )
 
 
 def test_a_write_keeps_the_mode_and_a_link_and_an_idle_edit_writes_nothing(tmp_path):

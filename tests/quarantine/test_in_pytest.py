@@ -1,10 +1,12 @@
 """Quarantine in real pytest runs."""
 
 import re
+from datetime import timedelta
 
 import pytest
 
 from pytest_gpuflaky.quarantine.registry import load_registry
+from pytest_gpuflaky.quarantine.values import utc_today
 
 ISSUE_URL = 'issue_url = "https://github.com/org/repo/issues/{id}"\n'
 XDIST = ("-p", "xdist", "-n", "2")
@@ -233,3 +235,66 @@ def test_a_test_goes_the_full_circle(suite):
     [entry] = suite.gpuflaky("release", "--write", "--no-collect", "--format=json").json["entries"]
     assert (entry["state"], entry["removed"], entry["evidence"][0]["passes"]) == ("ready", True, 300)
     assert suite.pytest().counts == {"passed": 2, "skipped": 1}
+
+
+BOUNDED = """
+    import unittest
+    from pytest_check import check
+    pytestmark = pytest.mark.gpu_quarantine(5, max_miss=3)
+    def compare(value): assert value == pytest.approx(1, abs=0.1)
+    @pytest.mark.parametrize("value", [1, 1.3, 1.31, float("nan")])
+    def test_close(value): compare(value)
+    def test_other(): raise KeyError
+    def test_soft():
+        check.equal(1, 2)
+        compare(1.2)
+    @pytest.mark.gpu_quarantine(6)
+    def test_also_skipped(): compare(9)
+    class TestOld(unittest.TestCase):
+        def test_near(self): self.assertAlmostEqual(1.2, 1, delta=0.1)
+        def test_cleanup(self):
+            self.addCleanup(self.fail)
+            compare(1.2)
+    def test_fault(): gpu.run("fault_719")
+"""
+
+
+@pytest.mark.parametrize("how", [["-p", "gpuflaky"], ["-p", "pytest_gpuflaky"]], ids=["off", "on"])
+def test_a_bound_keeps_the_tests_running_and_excuses_only_a_small_miss(suite, how):
+    suite.write_tests(BOUNDED)
+    result = suite.plain_pytest(*how, "-p", "check", "-rA", "--tb=no")
+    assert sorted(re.findall(r"^([A-Z]+) test_it.py::(\S+)", result.stdout, re.MULTILINE)) == [
+        ("ERROR", "TestOld::test_cleanup"),
+        ("FAILED", "test_close[1.31]"),
+        ("FAILED", "test_close[nan]"),
+        ("FAILED", "test_fault"),
+        ("FAILED", "test_other"),
+        ("FAILED", "test_soft"),
+        ("PASSED", "test_close[1]"),
+        ("XFAIL", "TestOld::test_cleanup"),
+        ("XFAIL", "TestOld::test_near"),
+        ("XFAIL", "test_close[1.3]"),
+    ]
+    assert result.counts["skipped"] == 1
+    assert "(misses of up to 3 times the tolerance), see #5" in result.stdout
+
+
+def test_of_a_bounded_tests_repeats_one_large_miss_is_red(suite):
+    suite.write_tests("""
+        def test_noisy(): assert 1.2 == pytest.approx(1, abs=0.1)
+        def test_worse(): assert (9 if gpu.attempt("a") == 2 else 1.2) == pytest.approx(1, abs=0.1)
+        def test_listed_error(): gpu.run("fault_719")
+    """)
+    write_registry(suite, "test = 'test_it.py'; issue = 1; max_miss = 3; error = 719")
+    result = suite.pytest("--gpuflaky-quarantined=only", "--gpuflaky-repeat=3")
+    assert result.counts == {"failed": 1, "xfailed": 2}
+    assert [round(attempt["miss"]) for attempt in suite.recorded("test_noisy")["attempts"]] == [2, 2, 2]
+
+
+def test_a_run_warns_for_a_week_before_an_expiry(suite):
+    suite.write_tests("def test_a(): assert False")
+    last_day = utc_today() + timedelta(days=3)
+    write_registry(suite, f"test = 'test_it.py'; issue = 1; expires = {last_day}")
+    result = suite.pytest()
+    assert (result.status, result.counts) == (0, {"skipped": 1})
+    assert f"test_it.py expires on {last_day}" in result.stdout

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_almost_equal, assert_array_almost_equal, assert_array_equal
 
-from pytest_gpuflaky.mismatch import is_mismatch, measure_miss
+from pytest_gpuflaky.mismatch import is_mismatch, measure_miss, summarise_misses
 
 CASE = unittest.TestCase()
 approx = pytest.approx
@@ -172,6 +172,22 @@ def test_the_projects_own_types_are_not_asked_again():
     error = failure(lambda: allclose(np, Lazy(), [1.0]))
     calls.clear()
     assert (measure_miss(error), calls) == (None, [])
+
+
+@pytest.mark.parametrize(
+    ("misses", "bound", "growing"),
+    [
+        ([1.2], 2, False),
+        ([1.9, 1.2, 2, 1.1, 1.6, 1.8], 3, False),
+        ([1.1, 1.5, 2, 2.6], 4, True),
+        ([1.2, 1.1, 1.4, 1.3, 1.9, 1.7, 2.4, 2.2], 4, True),
+        ([1.5, 1.51, 1.52, 1.53, 1.54], 3, False),
+        ([1.2, 4000], None, False),
+    ],
+)
+def test_the_misses_seen_suggest_a_bound_and_show_growth(misses, bound, growing):
+    summary = summarise_misses(misses)
+    assert (summary.suggested_bound, summary.growing) == (bound, growing)
 
 
 def test_pytorch():

@@ -11,7 +11,7 @@ import tomli
 
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.quarantine.conditions import KEYS
-from pytest_gpuflaky.quarantine.editing import edit_registry
+from pytest_gpuflaky.quarantine.editing import Editor, edit_registry
 from pytest_gpuflaky.quarantine.entry import READERS, Entry, read_entry
 from pytest_gpuflaky.quarantine.registry import MAX_BYTES, load_registry, parse_registry
 
@@ -80,6 +80,25 @@ def test_several_models_in_one_string_are_a_list(typed):
     assert read_entry({"test": "a.py", "when": {"gpu": typed}}).when.gpu == ("A30", "L4")
 
 
+@pytest.mark.parametrize("typed", ["2.5", '"2.5"', '" 2.5x"', '"2.5 \N{MULTIPLICATION SIGN}"', "25e-1"])
+def test_a_bound_may_be_typed_as_a_multiple(typed):
+    assert only_entry(registry_text(test='"a.py"', **{"Max-Miss": typed})).max_miss == 2.5
+
+
+@pytest.mark.parametrize("name", ["added", "automatic", "imported"])
+def test_a_registry_that_release_0_1_0_wrote_opens_whole_and_can_be_edited(name):
+    registry = load_registry(Path(__file__).parent / "registries_0_1_0" / f"{name}.toml")
+    tables = json.loads(json.dumps(tomli.loads(registry.text)["quarantine"], default=str))
+    without_placeholders = [
+        {key: value for key, value in table.items() if value != "ISSUE"} for table in tables
+    ]
+    assert [entry.as_table() for entry in registry.entries] == without_placeholders
+    editor = Editor(registry.path, registry.text)
+    for entry in registry.entries:
+        editor.update(entry, issue="#1", max_miss=2)
+    assert list(parse_registry(registry.path, editor.text).entries) == editor.entries
+
+
 def test_a_bare_version_keeps_its_trailing_zero():
     assert only_entry(registry_text(test='"a.py"', when="{ cuda = 12.10 }")).when.cuda == ("12.10",)
 
@@ -108,6 +127,9 @@ def test_a_bare_version_keeps_its_trailing_zero():
         (START + 'test = "b.py"\nexpires = "2027-02-30"\n', "is not a date"),
         (START + 'test = "b.py"\nerror = "memroy"\n', "Did you mean memory?"),
         (START + 'test = "b.py"\nissue = true\n', "line 8 (entry 2): issue: expected a URL"),
+        (START + 'test = "b.py"\nmax_miss = 0.002\n', "line 8 (entry 2): max_miss: expected a multiple"),
+        (START + 'test = "b.py"\nmax_miss = inf\n', "max_miss: expected a multiple"),
+        (START + 'test = "b.py"\nmax_miss = true\n', "max_miss: expected a multiple"),
         (START + 'test = "b.py"\nbudget = 3\n', "budget belongs at the top of the file"),
         (START + "issue = 3\n", "line 6 (entry 2): test: this key is required"),
         (START + 'test = " ./ "\n', "names no file or folder"),

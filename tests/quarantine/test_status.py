@@ -9,7 +9,8 @@ import pytest
 from pytest_gpuflaky.errors import error_from_code
 from pytest_gpuflaky.gpu.model import Card, Environment
 from pytest_gpuflaky.quarantine.entry import Entry, read_entry
-from pytest_gpuflaky.quarantine.status import Ledger, Threshold
+from pytest_gpuflaky.quarantine.ledger import Ledger
+from pytest_gpuflaky.quarantine.status import Threshold
 from pytest_gpuflaky.records.model import Attempt, ProcessOrder, QuarantineNote, RunRecord, TestRecord
 
 TEST, OTHER = "a.py::test_one", "a.py::test_two"
@@ -150,3 +151,138 @@ def test_markers_are_learnt_from_the_records():
         ledger.add(run(number, held([PASS] * 100, note=QuarantineNote("marker", TEST, issue=f"#{number}"))))
     [status] = ledger.statuses()
     assert (status.entry, status.state) == (Entry(TEST, "#2", source="marker"), "ready")
+
+
+def on(*models):
+    return Environment(gpus=tuple(Card(f"GPU-{model}", model) for model in models))
+
+
+def test_passes_count_only_on_a_model_where_it_has_failed():
+    failed = run(0, held([FAIL]), environment=on("A10G"))
+    elsewhere = judge([failed, *nights(100, 100, 100, environment=on("H100"))])
+    assert (elsewhere.state, elsewhere.run_ids) == ("gathering", {"run0"})
+    assert "Only passes on A10G count" in elsewhere.summary
+    assert judge([failed, *nights(100, 100, 100)]).state == "gathering"
+    assert judge([failed, *nights(100, 100, 100, environment=on("A10G"))]).state == "ready"
+    assert judge(nights(100, 100, 100, environment=on("H100"))).state == "ready"
+
+
+@pytest.mark.parametrize(
+    ("failure", "state"),
+    [
+        (held([replace(FAIL, gpu="GPU-A10G")]), "gathering"),
+        (held([replace(FAIL, gpu="GPU-H100")]), "ready"),
+        (held([replace(FAIL, gpu="GPU-A10G", blames_card=True)]), "ready"),
+    ],
+)
+def test_the_model_is_that_of_the_card_that_failed_unless_the_card_was_bad(failure, state):
+    mixed = run(0, failure, environment=on("H100", "A10G"))
+    assert judge([mixed, *nights(100, 100, 100, environment=on("H100"))]).state == state
+
+
+def test_a_failure_of_the_environment_is_no_evidence_against_the_test():
+    no_gpu = run(4, TestRecord(TEST, "failed", "environment", attempts=(FAIL,), quarantine=NOTE))
+    assert judge([*nights(100, 100, 100), no_gpu]).state == "ready"
+
+
+def after(*earlier):
+    return [ProcessOrder([*earlier, TEST], "." * (len(earlier) + 1))]
+
+
+def test_a_victim_is_released_only_by_passes_after_its_culprit():
+    victim = run(0, TestRecord(TEST, "failed", "victim", attempts=(FAIL,), culprits=(OTHER,)))
+    alone = judge([victim, *nights(100, 100, 100, quarantined="only", processes=after())])
+    assert alone.state == "gathering"
+    assert f"a victim of {OTHER}: use --gpuflaky-quarantined=run" in alone.summary
+    for earlier, state in (("a.py::test_innocent", "gathering"), (OTHER, "ready")):
+        assert (
+            judge([victim, *nights(100, 100, 100, quarantined="run", processes=after(earlier))]).state
+            == state
+        )
+
+
+@pytest.mark.parametrize(
+    ("quiet_runs", "replayed", "mode", "state"),
+    [(0, 0, "only", "gathering"), (0, 0, "run", "ready"), (0, 1, "only", "ready"), (40, 0, "only", "ready")],
+    ids=["likely-victim", "passes-in-the-suite", "cleared-by-a-replay", "rare-flake"],
+)
+def test_passes_alone_do_not_release_a_likely_victim(quiet_runs, replayed, mode, state):
+    retries = (replace(PASS, rung="blocking"), replace(PASS, rung="plain", replayed=replayed))
+    flake = TestRecord(TEST, "passed", "flaky", attempts=(FAIL, *retries))
+    records = [ordinary(number - 50, ".") for number in range(quiet_runs)]
+    records += [run(number, flake, processes=after(OTHER)) for number in (-2, -1, 0)]
+    assert judge([*records, *nights(100, 100, 100, quarantined=mode, processes=after(OTHER))]).state == state
+
+
+@pytest.mark.parametrize(
+    ("records", "rots"),
+    [
+        ([run(night, held([FAIL] * 5)) for night in (1, 2)], True),
+        ([run(night, held([FAIL])) for night in range(5)], True),
+        ([run(night, held([FAIL])) for night in range(4)], False),
+        ([run(night, held([FAIL] * 99 + [PASS])) for night in range(5)], False),
+        ([run(0, held([FAIL] * 100)), *nights(1)], False),
+        ([run(0, held([FAIL] * 100), environment=on("L4")), *nights(1, environment=on("H100"))], True),
+        ([run(0, held([replace(FAIL, blames_card=True)] * 100))], False),
+        ([ordinary(night, "F") for night in range(20)], False),
+    ],
+)
+def test_a_test_that_now_fails_every_time_is_named(records, rots):
+    status = judge(records)
+    assert (status.always_failing, "now fails every time" in status.summary) == ((TEST,) * rots, rots)
+
+
+def test_an_entry_keeps_the_worst_miss_of_each_run():
+    missed = [
+        held([replace(FAIL, error=None, miss=miss) for miss in (1, worst)]) for worst in (1.2, 1.6, 2, 2.8)
+    ]
+    misses = judge([run(night, test) for night, test in enumerate(missed)]).misses
+    assert (misses.count, misses.largest, misses.growing) == (4, 2.8, True)
+
+
+def renamed(records, *entries, collected=()):
+    ledger = Ledger(entries, collected=collected)
+    for record in records:
+        ledger.add(record)
+    return ledger.statuses()
+
+
+def old_nights(*nodeids, **more):
+    notes = [QuarantineNote("registry", nodeid, issue="https://example.org/issues/7") for nodeid in nodeids]
+    tests = [held([PASS] * 100, note.test, note) for note in notes]
+    return [run(night, *tests, **more) for night in (1, 2, 3)]
+
+
+def test_an_entry_that_follows_a_rename_keeps_the_passes_and_the_failures():
+    entry = Entry("b.py::test_new", "#7", added=day(0))
+    [status] = renamed(old_nights(TEST), entry)
+    assert (status.state, status.former_ids) == ("ready", {TEST: "b.py::test_new"})
+    assert status.run_ids == {"run1", "run2", "run3"}
+    failed = run(0, processes=[ProcessOrder([TEST], "F")], environment=on("A10G"))
+    [status] = renamed([failed, *old_nights(TEST, environment=on("H100"))], entry)
+    assert "Only passes on A10G count" in status.summary
+
+
+def test_entries_of_one_issue_that_move_together_each_keep_their_own_history():
+    moved = [Entry(nodeid.replace("a.py", "b.py"), "#7") for nodeid in (OTHER, TEST)]
+    assert [list(status.former_ids) for status in renamed(old_nights(TEST, OTHER), *moved)] == [
+        [OTHER],
+        [TEST],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("entry", "more", "collected"),
+    [
+        (Entry(OTHER, "#8"), [], []),
+        (Entry(OTHER, "#7", added=day(4)), [], []),
+        (Entry(OTHER, "#7"), [], [TEST]),
+        (Entry(OTHER, "#7"), [ordinary(0, ".")], []),
+        (Entry(OTHER, "#7"), [ordinary(4, ".")], []),
+    ],
+    ids=["another-issue", "added-later", "still-collected", "both-existed", "both-exist"],
+)
+def test_another_test_does_not_inherit_a_released_entrys_passes(entry, more, collected):
+    records = sorted([*old_nights(TEST), *more], key=lambda record: record.started_at)
+    [status] = renamed(records, entry, collected=collected)
+    assert (status.state, status.former_ids) == ("no_evidence", {})
