@@ -77,8 +77,8 @@ def diagnose_command(
     """Find why a test fails, by experiments in fresh processes.
 
     TEST is a node id. It is repeated with and without blocking launches, after the tests that ran before it,
-    and under compute-sanitizer, until the evidence is clear. Ctrl-C gives the result so far. Exits 0 only if
-    the failure could not be reproduced and nothing was found.
+    with fixed and varied seeds, and under compute-sanitizer, until the evidence is clear. Ctrl-C gives the
+    result so far. Exits 0 only if the failure could not be reproduced and nothing was found.
     """
     if not process_tree.AVAILABLE:
         raise InputError("gpuflaky diagnose runs only on Linux.")

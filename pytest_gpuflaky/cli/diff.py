@@ -15,7 +15,8 @@ def diff_command(good: Path, bad: Path, output_format: str) -> None:
     """Show what changed in the environment between two runs.
 
     GOOD and BAD are run records, from the history or --gpuflaky-json. Changes to the driver, CUDA, cards,
-    packages, variables and commit are listed, GPU-related ones first. Exits 1 if there are any.
+    packages, variables, the project's own facts and commit are listed, GPU-related ones first. Exits 1 if
+    there are any.
     """
     from pytest_gpuflaky.diagnose.drift import compare
     from pytest_gpuflaky.diagnose.rendering import change_blocks

@@ -2,6 +2,7 @@
 
 import os
 import re
+import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
@@ -55,6 +56,20 @@ class Evidence:
     interval: tuple[float, float]
     failures: list[Failure]
     command: str
+    seed: int | None
+    """The one in the command."""
+    deterministic: bool
+    misses: list[float]
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Of the misses of numerical comparisons, as multiples of their tolerance."""
+
+    count: int
+    smallest: float
+    median: float
+    largest: float
 
 
 @dataclass(frozen=True)
@@ -65,6 +80,12 @@ class Diagnosis:
     culprits: list[str] = field(default_factory=list)
     p_value: float | None = None
     first_failed_rank: int | None = None
+    kernel: str | None = None
+    seed: int | None = None
+    """One that always fails."""
+    misses: Spread | None = None
+    reproduce: str | None = None
+    """The command of the experiment that shows the failure best."""
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     experiments: list[Evidence] = field(default_factory=list)
@@ -123,7 +144,17 @@ def evidence_of(series: Series, command: str) -> Evidence:
         interval=wilson_interval(series.failures, series.runs),
         failures=[_failure(group[0], len(group)) for group in sorted(ways.values(), key=len, reverse=True)],
         command=command,
+        seed=series.experiment.seed,
+        deterministic=series.experiment.deterministic,
+        misses=[seen.miss for seen in series.failed if seen.miss is not None],
     )
+
+
+def _spread(found: Investigation) -> Spread | None:
+    """A fixed seed would count one input many times."""
+    drawn = (s for s in found.series if s.experiment.seed is None or s is found.varied_seeds)
+    misses = sorted(seen.miss for series in drawn for seen in series.failed if seen.miss is not None)
+    return Spread(len(misses), misses[0], statistics.median(misses), misses[-1]) if misses else None
 
 
 def first_ranks(everything: list[Series]) -> list[tuple[int, int]]:
@@ -190,19 +221,26 @@ class Diagnoser:
         program = find_sanitizer(os.environ) if request.sanitizer else None
         self._budget.reserved_seconds = SANITIZER_SHARE * request.budget_seconds if program else 0
         self._found.conduct(self._orders(past))
-        self._budget.reserved_seconds = 0
         conclusion = conclude(self._found)
+        self._budget.reserved_seconds /= 2
+        if conclusion.witness:
+            self._name_kernel(conclusion.witness)
+        self._budget.reserved_seconds = 0
         checks = self._sanitize(program, conclusion) if request.sanitizer else []
         return self._result(conclusion, checks, past)
 
     def _run(self, experiment: Experiment) -> Observation:
         place = f"replaying {len(experiment.before):,}" if experiment.before else "alone"
         parts = [place, "blocking" if experiment.blocking else "", describe_mode(experiment.mode)]
+        parts += [f"seed {experiment.seed}" if experiment.seed else "", "core dumps" * experiment.core_dumps]
         self._activity = ", ".join(filter(None, parts))
         return self._runner.run(experiment)
 
     def _orders(self, past: Past) -> Iterator[Tests]:
-        if past.predecessors:
+        if past.culprits:
+            self._notes.append("The culprits that a run in the history had named were tried first.")
+            yield past.culprits
+        if past.predecessors and past.predecessors != past.culprits:
             self._notes.append("The earlier tests were replayed in the order of a run in the history.")
             yield past.predecessors
         if not past.failed_after_predecessors:
@@ -213,6 +251,14 @@ class Diagnoser:
             elif order != past.predecessors:
                 self._notes.append("The earlier tests were replayed in collection order.")
                 yield order
+
+    def _name_kernel(self, witness: Series) -> None:
+        try:
+            self._found.name_kernel(witness)
+        except Stopped as reason:
+            self._notes.append(f"The experiment that names the faulting kernel did not finish: {reason}.")
+        if self._found.core_dumps.failures and not self._found.kernel:
+            self._notes.append("With CUDA core dumps on it failed too, but the driver named no kernel.")
 
     def _sanitize(self, program: str | None, conclusion: Conclusion) -> list[Check]:
         checks: list[Check] = []
@@ -233,7 +279,7 @@ class Diagnoser:
         return checks
 
     def _result(self, conclusion: Conclusion, checks: list[Check], past: Past) -> Diagnosis:
-        found, runner = self._found, self._runner
+        found, runner, witness = self._found, self._runner, conclusion.witness
         ranks = first_ranks(found.series)
         failures = sum(series.failures for series in found.series)
         notes = [f"Rank {rank} failed first in {count} of {failures} failed runs." for rank, count in ranks]
@@ -249,6 +295,10 @@ class Diagnoser:
             culprits=list(conclusion.culprits),
             p_value=conclusion.p_value,
             first_failed_rank=ranks[0][0] if ranks else None,
+            kernel=found.kernel,
+            seed=witness.experiment.seed if witness else None,
+            misses=_spread(found),
+            reproduce=runner.pasteable(witness.experiment) if witness else None,
             warnings=_warnings(found),
             notes=[*notes, *self._notes],
             experiments=[evidence_of(s, runner.pasteable(s.experiment)) for s in found.series],

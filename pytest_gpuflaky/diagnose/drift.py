@@ -10,7 +10,9 @@ from pytest_gpuflaky.gpu.environment import gpu_variables, looks_secret
 from pytest_gpuflaky.gpu.model import Card, Environment
 from pytest_gpuflaky.records.model import RunRecord
 
-Kind = Literal["driver", "cuda", "card", "package", "variable", "commit", "python", "platform", "host"]
+Kind = Literal[
+    "driver", "cuda", "card", "package", "variable", "fact", "commit", "python", "platform", "host"
+]
 
 GPU_PACKAGE = re.compile(
     r"nvidia|cuda|gpu|rocm|nccl|cudnn|tensorrt|torch|triton|tensorflow|paddle|cupy|cutlass|flash-?(attn|infer)"
@@ -41,6 +43,7 @@ def compare(good: Environment, bad: Environment) -> list[Change]:
         _cards(good.gpus, bad.gpus),
         *_entries("package", good.packages, bad.packages, GPU_PACKAGE.search),
         *_entries("variable", good.variables, bad.variables, lambda name: gpu_variables({name: ""})),
+        *_entries("fact", good.facts, bad.facts, lambda name: GPU_PACKAGE.search(name.lower())),
         Change("commit", "commit", good.commit, bad.commit, False),
         Change("python", "Python", good.python or None, bad.python or None, False),
         Change("platform", "platform", _platform(good), _platform(bad), False),
@@ -100,6 +103,8 @@ class Past:
         self.predecessors: tuple[str, ...] = ()
         """From the latest run in which the test failed after others, else the latest that had others."""
         self.failed_after_predecessors = False
+        self.culprits: tuple[str, ...] = ()
+        """Those that the latest run to name any blamed for its failure."""
         self._sightings: dict[str, Sighting] = {}
         for record in records:
             self._read(record, nodeid)
@@ -122,13 +127,13 @@ class Past:
         return Drift(before.run, after.run, compare(before.environment, after.environment))
 
     def _read(self, record: RunRecord, nodeid: str) -> None:
+        tests = [test for test in record.tests if _without_group(test.nodeid) == nodeid]
+        if any(test.verdict == "environment" for test in tests):
+            return  # The machine failed, which says nothing about the test.
+        for test in tests:
+            self.culprits = tuple(map(_without_group, test.culprits)) or self.culprits
         # A test that passed on a retry, or whose failure quarantine excused, has still failed.
-        troubled = any(
-            attempt.outcome == "failed" or attempt.context_ruined
-            for test in record.tests
-            if _without_group(test.nodeid) == nodeid
-            for attempt in test.attempts
-        )
+        troubled = any(a.outcome == "failed" or a.context_ruined for test in tests for a in test.attempts)
         for process in record.processes:
             pairs = zip(process.nodeids, process.outcomes, strict=True)
             ran = {_without_group(other): letter for other, letter in pairs if letter != "s"}

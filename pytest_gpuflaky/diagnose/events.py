@@ -195,7 +195,7 @@ class FinishedRun:
         first, decisive = min(ranks, key=lambda rank: (rank[1].precedence, rank[0]))
         several = len(ranks) > 1
         return replace(
-            decisive.seen,
+            self._with_printed_error(decisive.seen, patterns),
             overwritten=tuple(dict.fromkeys(s for p in self.processes for s in p.every(Event.OVERWRITTEN))),
             blocking_as_asked=all(
                 b == blocking for p in self.processes for b in p.every(Event.BLOCKING)[-1:]
@@ -223,6 +223,14 @@ class FinishedRun:
         error = errors.classify_last_words(self.output, patterns)
         message = f"The process died ({self._how_it_ended})" + (f": {error.message}" if error else "")
         return _RankResult(Observation("failed", "crashed", message, error), "crashed", events.failed_at)
+
+    def _with_printed_error(self, seen: Observation, patterns: Sequence[str]) -> Observation:
+        """A child process's error, and the driver's word on a kernel, are only in the output."""
+        printed = errors.classify_output(self.output, patterns) if seen.failed or seen.ended_by else None
+        alone = all(len(events.every(Event.START)) == 1 for events in self.processes)
+        if printed and (printed.kernel or (alone and not seen.error)):
+            return replace(seen, error=printed)
+        return seen
 
     def _never_began(self) -> Observation:
         if self.cut_short == "deadline":

@@ -7,11 +7,13 @@ makes a pasted command the same experiment.
 
 import inspect
 import os
+import resource
 import sys
 import traceback
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from ctypes import CDLL, c_char_p
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,11 +22,12 @@ import pytest
 
 from pytest_gpuflaky import errors
 from pytest_gpuflaky.diagnose.events import Event, EventWriter, ExperimentPlan, Survey, last_line
-from pytest_gpuflaky.diagnose.model import FailureKind, Observation
-from pytest_gpuflaky.errors.model import GpuError
+from pytest_gpuflaky.diagnose.model import CORE_DUMP_VARIABLES, Observation
+from pytest_gpuflaky.diagnose.seeding import WITH_DETERMINISTIC_MODE, Seeder
 from pytest_gpuflaky.gpu.blocking import BlockingWatch
 from pytest_gpuflaky.gpu.environment import looks_secret
 from pytest_gpuflaky.gpu.probe import ContextProbe
+from pytest_gpuflaky.mismatch import measure_miss
 
 pytest_plugins = ["pytest_gpuflaky"]
 
@@ -61,20 +64,32 @@ NOT_THE_AUTHOR = (
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("gpuflaky")
     group.addoption("--experiment-plan", metavar="PATH", help="A plan that `gpuflaky diagnose` wrote")
+    group.addoption("--experiment-seed", metavar="N", type=int, help="Seed Python, NumPy and the framework")
+    group.addoption(
+        "--experiment-deterministic",
+        action="store_true",
+        help="With a seed: the framework's deterministic mode",
+    )
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
     """Start watching before any conftest.py can change a variable or start CUDA."""
-    path = early_config.known_args_namespace.experiment_plan
-    plan = ExperimentPlan.read(Path(path)) if path else ExperimentPlan()
-    early_config.pluginmanager.register(ExperimentPlugin(plan), "gpuflaky-experiment")
+    options = early_config.known_args_namespace
+    plan = ExperimentPlan.read(Path(options.experiment_plan)) if options.experiment_plan else ExperimentPlan()
+    seeder = None
+    if options.experiment_seed is not None:
+        seeder = Seeder(options.experiment_seed, options.experiment_deterministic)
+        seeder.start()
+    if os.environ.get("CUDA_COREDUMP_FILE") == CORE_DUMP_VARIABLES["CUDA_COREDUMP_FILE"]:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # The driver's abort would dump the host's memory.
+    early_config.pluginmanager.register(ExperimentPlugin(plan, seeder), "gpuflaky-experiment")
     return (yield)
 
 
 class ExperimentPlugin:
-    def __init__(self, plan: ExperimentPlan) -> None:
-        self._plan = plan
+    def __init__(self, plan: ExperimentPlan, seeder: Seeder | None) -> None:
+        self._plan, self._seeder = plan, seeder
         self._events = EventWriter(plan)
         self._variables = VariableWatch(plan.variables, partial(self._events.write, Event.OVERWRITTEN))
         self._blocking = BlockingWatch()
@@ -87,6 +102,8 @@ class ExperimentPlugin:
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
         overrides = OVERRIDES | (UNATTENDED if self._plan.results else {})
         vars(config.option).update({name: overrides[name] for name in overrides if name in config.option})
+        if self._seeder:
+            self._seeder.seed_plugins(vars(config.option))
         return (yield)
 
     def pytest_sessionstart(self) -> None:
@@ -170,9 +187,13 @@ class ExperimentPlugin:
             error = errors.classify(raised, self._plan.patterns) or errors.classify_output(
                 report.capstdout + report.capstderr, self._plan.patterns
             )
-            self._failed(report, "raised", f"{type(raised).__name__}: {raised}", error)
+            # NumPy's messages begin with a new line.
+            seen = Observation("failed", "raised", f"{type(raised).__name__}: {str(raised).strip()}", error)
+            if isinstance(raised, AssertionError) and not error:
+                seen = replace(seen, asserted=True, miss=measure_miss(raised))
+            self._failed(report, seen)
         elif report.failed and call.when != "call":
-            self._failed(report, "raised", report.longreprtext, None)
+            self._failed(report, Observation("failed", "raised", report.longreprtext))
         elif report.skipped:
             reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.wasxfail
             self._events.write(
@@ -188,14 +209,13 @@ class ExperimentPlugin:
             self._ruined = True
             error = errors.error_from_code(ruin.code)
             report.outcome, report.longrepr = "failed", f"The test left its context ruined: {error.label}"
-            self._failed(report, "ruined_context", report.longrepr, error)
+            self._failed(report, Observation("failed", "ruined_context", report.longrepr, error))
 
-    def _failed(
-        self, report: pytest.TestReport, kind: FailureKind, message: str, error: GpuError | None
-    ) -> None:
+    def _failed(self, report: pytest.TestReport, seen: Observation) -> None:
         self._ruined = True  # One failure is enough; the probe would only repeat it.
-        first_line = next(iter(message.strip().splitlines()), "")
-        self._events.write(Event.FAILED, Observation("failed", kind, first_line, error))
+        first_line = next(iter(seen.message.strip().splitlines()), "")
+        has_mode = any(name in sys.modules for name in WITH_DETERMINISTIC_MODE)
+        self._events.write(Event.FAILED, replace(seen, message=first_line, has_deterministic_mode=has_mode))
         self._events.write(Event.TRACEBACK, report.longreprtext)
 
 

@@ -9,6 +9,7 @@ from pytest_gpuflaky.diagnose.model import (
     MIN_RUNS,
     ORDER_SIGNIFICANCE,
     Experiment,
+    Observation,
     Run,
     Series,
     Stopped,
@@ -19,6 +20,7 @@ from pytest_gpuflaky.diagnose.model import (
     describe_mode,
     fails_more,
     in_force,
+    steadies,
 )
 from pytest_gpuflaky.shrinking import Shrinker, Tests
 
@@ -124,14 +126,47 @@ class Investigation:
         self.plain = Series("alone", Experiment(mode=modes[0]))
         self.blocking = Series("alone, blocking launches", Experiment(blocking=True, mode=modes[0]))
         self.order = OrderSearch(run, self.plain, max_runs)
+        self.varied_seeds = Series("a new seed in each run", Experiment())
+        self.fixed_seeds: list[Series] = []
+        """A seed that has failed and one that has passed, each run again."""
+        self.seeded_blocking = Series("blocking launches", Experiment())
+        self.deterministic = Series("deterministic mode", Experiment())
+        self.core_dumps = Series("CUDA core dumps on", Experiment())
         self.stopped: str | None = None
         self._run, self._max_runs = run, max_runs
         self._random = random.Random(0)
 
     @property
     def series(self) -> list[Series]:
-        everything = [*self.modes, self.plain, self.blocking, *self.order.series]
+        everything = [*self.modes, self.plain, self.blocking, *self.order.series, self.varied_seeds]
+        everything += [*self.fixed_seeds, self.seeded_blocking, self.deterministic, self.core_dumps]
         return [series for series in everything if series.observations]
+
+    @property
+    def unsteady_seed(self) -> Series | None:
+        """The runs of a seed that has both passed and failed, counting the run that chose it."""
+        pairs = zip(self.fixed_seeds, ("passed", "failed"), strict=False)
+        return next((s for s, other in pairs if any(seen.status == other for seen in s.observations)), None)
+
+    @property
+    def seed_decides(self) -> bool:
+        return (
+            bool(self.fixed_seeds)
+            and not self.unsteady_seed
+            and fails_more(self.fixed_seeds[0], self.fixed_seeds[1])
+        )
+
+    @property
+    def values_vary(self) -> bool:
+        """Whether one seed gives both results, and the failures are wrong values."""
+        failures = [seen for series in (self.varied_seeds, *self.fixed_seeds) for seen in series.failed]
+        return self.unsteady_seed is not None and all(seen.wrong_values for seen in failures)
+
+    @property
+    def kernel(self) -> str | None:
+        """The one that the driver has blamed for a failure."""
+        errors = (seen.error for series in self.series for seen in series.failed)
+        return next((error.kernel for error in errors if error and error.kernel), None)
 
     def conduct(self, orders: Iterable[Tests] = ()) -> None:
         """`orders` are lists of earlier tests, the likeliest first. They are read only if needed."""
@@ -142,9 +177,73 @@ class Investigation:
             if self.plain.runs and not self.plain.failures:
                 self._search(orders)
             if self.plain.runs and not self.order.culprits:
-                self._repeat([self.plain, self.blocking], self._rates_are_clear)
+                self._compare_alone()
         except Stopped as reason:
             self.stopped = str(reason)
+
+    def name_kernel(self, witness: Series) -> None:
+        """Repeat a GPU fault until the driver aborts on it. That is no evidence for a verdict."""
+        # A library's error is often the echo of a fault.
+        faults = any(seen.error and seen.error.category in ("fault", "library") for seen in witness.failed)
+        if faults and not self.kernel:
+            self.core_dumps.experiment = replace(witness.experiment, core_dumps=True)
+            self._repeat([self.core_dumps], lambda: self.core_dumps.failures > 0, self._run_to_abort)
+
+    def _run_to_abort(self, experiment: Experiment) -> Observation:
+        """A culprit's fault now ends the process before its victim begins."""
+        seen = self._run(experiment)
+        return replace(seen, status="failed", kind="crashed") if seen.ended_by and seen.error else seen
+
+    def _compare_alone(self) -> None:
+        """A seed is the likeliest cause of wrong values, and the quickest to test. For others it is last."""
+        plain, blocking = self.plain, self.blocking
+
+        def wrong_values() -> bool:
+            return plain.mixed and all(seen.wrong_values for seen in plain.failed)
+
+        self._repeat([plain, blocking], lambda: wrong_values() or self._rates_are_clear())
+        if wrong_values():
+            self._try_seeds()
+        if self.seed_decides:
+            return
+        self._repeat([plain, blocking], self._rates_are_clear)
+        mixed = 0 < plain.failures + blocking.failures < plain.runs + blocking.runs
+        if mixed and not (
+            plain.overwritten or fails_more(plain, blocking) or blocking_harms(plain, blocking)
+        ):
+            if not self.varied_seeds.observations:
+                self._try_seeds()
+            self._try_deterministic_mode()
+
+    def _try_seeds(self) -> None:
+        varied, seeds = self.varied_seeds, dict[str, Experiment]()
+
+        def with_new_seed(_: Experiment) -> Observation:
+            experiment = replace(self.plain.experiment, seed=len(varied.observations) + 1)
+            seen = self._run(experiment)
+            seeds.setdefault(seen.status, experiment)
+            varied.experiment = seeds.get("failed", experiment)  # For its command.
+            return seen
+
+        self._repeat([varied], lambda: varied.mixed, with_new_seed)
+        if varied.mixed:
+            # The runs that chose these seeds cannot also vouch for them.
+            self.fixed_seeds = [Series(f"seed {seeds[s].seed}", seeds[s]) for s in ("failed", "passed")]
+            self._repeat(self.fixed_seeds, lambda: self.seed_decides or self.unsteady_seed is not None)
+        if self.seed_decides:  # A race, too, may need certain inputs.
+            failing, blocking = self.fixed_seeds[0], self.seeded_blocking
+            blocking.name = f"{failing.name}, blocking launches"
+            blocking.experiment = replace(failing.experiment, blocking=True)
+            self._repeat([blocking], lambda: blocking.failures > 0 or fails_more(failing, blocking))
+
+    def _try_deterministic_mode(self) -> None:
+        unsteady, series = self.unsteady_seed, self.deterministic
+        if unsteady and self.values_vary and self.varied_seeds.failed[0].has_deterministic_mode:
+            series.name = f"{unsteady.name}, deterministic mode"
+            series.experiment = replace(unsteady.experiment, deterministic=True)
+            self._repeat(
+                [unsteady, series], lambda: series.mixed or series.futile or steadies(series, unsteady)
+            )
 
     def _choose_mode(self) -> bool:
         """False if the modes settle the matter, or could not be set. Otherwise go on in the worst of them."""
@@ -177,7 +276,7 @@ class Investigation:
             return False
         return alike(plain, blocking) or fails_more(plain, blocking) or blocking_harms(plain, blocking)
 
-    def _repeat(self, group: list[Series], clear: Callable[[], bool]) -> None:
+    def _repeat(self, group: list[Series], clear: Callable[[], bool], run: Run | None = None) -> None:
         """Run in rounds, each shuffled, so that a fault that comes and goes cannot favour one experiment."""
         while not clear():
             unfinished = [s for s in group if s.runs < self._max_runs and not (s.futile or s.overwritten)]
@@ -186,4 +285,4 @@ class Investigation:
             fewest = min(series.runs for series in unfinished)
             behind = [series for series in unfinished if series.runs == fewest]
             for series in self._random.sample(behind, len(behind)):
-                series.extend(self._run)
+                series.extend(run or self._run)

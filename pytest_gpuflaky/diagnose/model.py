@@ -27,9 +27,21 @@ SIGNIFICANCE = 0.01
 ORDER_SIGNIFICANCE = 0.02
 # Blocking launches seldom cause a failure, so that claim needs stronger evidence.
 BLOCKING_HARM_SIGNIFICANCE = 0.001
+# The effect of deterministic mode decides a sentence, not the verdict.
+DETERMINISM_SIGNIFICANCE = 0.05
 MIN_RUNS = 5
 DEFAULT_RUNS = 30
 MIN_FAILURES_TO_BE_ALIKE = 3
+
+# The driver then names a faulting kernel and aborts. Only the newest drivers have a flag to write no dump, so
+# a small one goes down a pipe. skip_abort is left out, since it can hide the fault.
+CORE_DUMP_VARIABLES = {
+    "CUDA_ENABLE_COREDUMP_ON_EXCEPTION": "1",
+    "CUDA_COREDUMP_SHOW_PROGRESS": "1",
+    "CUDA_COREDUMP_GENERATION_FLAGS": "skip_nonrelocated_elf_images,skip_global_memory,skip_shared_memory,"
+    "skip_local_memory,skip_constbank_memory",
+    "CUDA_COREDUMP_FILE": "| cat > /dev/null",
+}
 
 MAX_MODES = 64
 UNSET = "unset"
@@ -45,6 +57,9 @@ class Experiment:
     before: tuple[str, ...] = ()
     """The tests to run first, in the same process."""
     mode: Variables = ()
+    seed: int | None = None
+    deterministic: bool = False
+    core_dumps: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,10 +79,20 @@ class Observation:
     ranks: tuple[tuple[int, str], ...] = ()
     """Each rank's number and fate, under a launcher."""
     log: str | None = None
+    asserted: bool = False
+    """Whether an assertion failed."""
+    miss: float | None = None
+    """The worst element of a failed comparison, as a multiple of its tolerance."""
+    has_deterministic_mode: bool = False
+    """Whether a framework with such a mode was loaded when it failed."""
 
     @property
     def failed(self) -> bool:
         return self.status == "failed"
+
+    @property
+    def wrong_values(self) -> bool:
+        return self.asserted and not self.error
 
 
 Run = Callable[[Experiment], Observation]
@@ -100,6 +125,10 @@ class Series:
     @property
     def rate(self) -> float:
         return self.failures / max(self.runs, 1)
+
+    @property
+    def mixed(self) -> bool:
+        return 0 < self.failures < self.runs
 
     @property
     def void(self) -> list[Observation]:
@@ -137,6 +166,12 @@ def fails_more(worse: Series, better: Series, significance: float = SIGNIFICANCE
 def blocking_harms(plain: Series, blocking: Series) -> bool:
     clear_cut = blocking.rate == 1 and not plain.failures
     return fails_more(blocking, plain, SIGNIFICANCE if clear_cut else BLOCKING_HARM_SIGNIFICANCE)
+
+
+def steadies(deterministic: Series, unsteady: Series) -> bool:
+    """Whether deterministic mode gives one result, pass or fail, in more runs than chance would."""
+    worse, better = (deterministic, unsteady) if deterministic.failures else (unsteady, deterministic)
+    return not deterministic.mixed and fails_more(worse, better, DETERMINISM_SIGNIFICANCE)
 
 
 def alike(*group: Series) -> bool:

@@ -17,6 +17,16 @@ def diagnosis_blocks(diagnosis: Diagnosis) -> Iterator[Block]:
     yield Paragraph(
         [diagnosis.summary, "" if diagnosis.p_value is None else f"(p = {diagnosis.p_value:.2g})"]
     )
+    if diagnosis.kernel:
+        yield Paragraph(["The kernel that faulted:", Code(diagnosis.kernel)])
+    if misses := diagnosis.misses:
+        low, median, high = (f"{miss:.3g}" for miss in (misses.smallest, misses.median, misses.largest))
+        size = low if low == high else f"{low} to {high} (median {median})"
+        counted = f"{misses.count} failure{'s' * (misses.count != 1)}"
+        yield Paragraph([f"In {counted}, the worst element was off by {size} times its tolerance."])
+    if diagnosis.seed is not None and diagnosis.reproduce:
+        yield Paragraph([f"To fail with seed {diagnosis.seed}:"])
+        yield Listing(diagnosis.reproduce)
     for warning in diagnosis.warnings:
         yield Paragraph(["WARNING:", warning])
     if diagnosis.stopped:
@@ -54,7 +64,7 @@ def change_blocks(changes: Sequence[Change]) -> Iterator[Block]:
 def _change(change: Change) -> list[Span]:
     absent = {"package": "not installed", "variable": "unset"}.get(change.kind, "unknown")
     good, bad = (absent if value is None else Code(value or '""') for value in (change.good, change.bad))
-    return [Code(change.name) if change.kind in ("package", "variable") else change.name, good, bad]
+    return [Code(change.name) if change.kind in ("package", "variable", "fact") else change.name, good, bad]
 
 
 def _row(evidence: Evidence) -> list[Span]:

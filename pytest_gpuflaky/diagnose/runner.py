@@ -25,7 +25,7 @@ from pytest_gpuflaky.diagnose.events import (
     new_events,
     read_events,
 )
-from pytest_gpuflaky.diagnose.model import Experiment, Observation, Stopped, Variables
+from pytest_gpuflaky.diagnose.model import CORE_DUMP_VARIABLES, Experiment, Observation, Stopped, Variables
 from pytest_gpuflaky.gpu.blocking import BLOCKING_VARIABLES
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.records.redaction import Redactor
@@ -70,10 +70,20 @@ def parse_launcher(text: str | None) -> list[str]:
 def variables_for(experiment: Experiment) -> Changes:
     """What to set and unset."""
     changes: Changes = {name: None for name in BLOCKING_VARIABLES if name in os.environ}
+    if experiment.core_dumps:
+        changes.update(CORE_DUMP_VARIABLES)
+    if experiment.seed is not None and not os.environ.get("PYTHONHASHSEED", "").isdigit():
+        changes["PYTHONHASHSEED"] = str(experiment.seed)
     changes.update(experiment.mode)
     if experiment.blocking:
         changes.update(BLOCKING_VARIABLES)
     return changes
+
+
+def options_for(experiment: Experiment) -> list[str]:
+    """Options reach every rank, whichever variables the launcher passes on."""
+    seed = [] if experiment.seed is None else [f"--experiment-seed={experiment.seed}"]
+    return seed + ["--experiment-deterministic"] * experiment.deterministic
 
 
 @dataclass(frozen=True)
@@ -263,7 +273,8 @@ class ExperimentRunner:
             variables={name: changes[name] for name, _ in experiment.mode},
             patterns=list(self.patterns),
         )
-        run = self._launch(plan, self._files_of(order), changes, self._timeout(experiment), instrument)
+        words = [*options_for(experiment), *self._files_of(order)]
+        run = self._launch(plan, words, changes, self._timeout(experiment), instrument)
         self.runs += 1
         seen = run.observe(self.nodeid, blocking, self.patterns)
         if seen.status == "passed" and not (experiment.before or instrument):
@@ -281,7 +292,8 @@ class ExperimentRunner:
             plan = ExperimentPlan(order).write(self.folder.new_file("order.plan"))
             selection = [f"--experiment-plan={short_path(plan)}", *self._files_of(order)]
         changes = variables_for(experiment) | (instrument.variables if instrument else {})
-        return self.commands.pasteable(changes, selection, instrument.wrapper if instrument else ())
+        words = [*options_for(experiment), *selection]
+        return self.commands.pasteable(changes, words, instrument.wrapper if instrument else ())
 
     @property
     def _default_timeout(self) -> float:
@@ -310,7 +322,7 @@ class ExperimentRunner:
     def _launch(
         self,
         plan: ExperimentPlan,
-        files: list[str],
+        words: list[str],
         changes: Changes,
         timeout: float,
         under: Instrument | None = None,
@@ -319,7 +331,7 @@ class ExperimentRunner:
         scratch = self.folder.clean_scratch()
         plan = replace(plan, results=str(scratch), pools_off=bool(under), remote=bool(self.commands.launcher))
         # pytest's usual capture of file descriptors would swallow a dying process's last words.
-        selection = [f"--experiment-plan={plan.write(scratch / 'plan')}", "--capture=sys", *files]
+        selection = [f"--experiment-plan={plan.write(scratch / 'plan')}", "--capture=sys", *words]
         command = self.commands.words(selection, under.wrapper if under else ())
         environ = {**os.environ, **(under.variables if under else {}), **changes}
         environment = {name: value for name, value in environ.items() if value is not None}

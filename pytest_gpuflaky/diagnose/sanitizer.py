@@ -27,10 +27,12 @@ GAP = re.compile(
     re.IGNORECASE,
 )
 FINDING = re.compile(
-    r"Invalid |Uninitialized |Barrier error|Race reported|Potential |Program hit|Leaked |Malloc/Free"
+    r"Invalid |Uninitialized |Barrier error|Race reported|Potential |Leaked |Malloc/Free"
     r"|Host API|Use-(?:after|before)|Deadlock detected|Hardware exception|Out-of-range"
     r"|Misaligned|Illegal|Stack overflow"
 )
+# Frameworks make calls that may fail, and handle the result. After a fault, these are only its echo.
+API_ERROR = ("Program hit", "CUDA API Error")
 OFFSET = r"0x[0-9a-f]+"
 PLACES = (
     re.compile(rf"{OFFSET} in (?P<source>\S+?:\d+):(?P<kernel>.+)"),  # before CUDA 12.3
@@ -73,6 +75,8 @@ class SanitizerLog:
     findings: list[SanitizerError] = field(default_factory=list)
     errors: int | None = None
     """The count in the summary; None if the tool never got to print one."""
+    api_errors: int = 0
+    """Failed API calls, which the summary counts too."""
     refusal: str | None = None
     """The line in which the tool declined to check this process."""
     gap: str | None = None
@@ -86,6 +90,8 @@ def read_log(lines: Iterable[str]) -> SanitizerLog:
         if summary := SUMMARY.match(heading):
             log.errors = max(log.errors or 0, int(summary[1].replace(",", "")))
             log.gap = heading if GAP.search(heading) else log.gap
+        elif text.startswith(API_ERROR):
+            log.api_errors += 1
         elif FINDING.match(text) or any(line.startswith(("at ", "by thread")) for line in details):
             log.findings.append(_finding(text, details))
         elif REFUSAL.search(text):
@@ -97,13 +103,12 @@ def read_log(lines: Iterable[str]) -> SanitizerLog:
 
 
 def distinct(findings: Iterable[SanitizerError]) -> list[SanitizerError]:
-    """Each once, and failed API calls last: they are mostly the echo of a fault in a kernel."""
+    """Each once, with its count."""
     counts: dict[SanitizerError, int] = {}
     for finding in findings:
         key = replace(finding, count=1)
         counts[key] = counts.get(key, 0) + finding.count
-    merged = [replace(finding, count=count) for finding, count in counts.items()]
-    return sorted(merged, key=lambda finding: finding.kind.startswith("Program hit"))
+    return [replace(finding, count=count) for finding, count in counts.items()]
 
 
 def _reports(lines: Iterable[str]) -> Iterator[list[str]]:
@@ -191,7 +196,8 @@ def _check(
     program: str, tool: str, runner: ExperimentRunner, experiment: Experiment, seconds: float
 ) -> Check:
     folder = runner.folder.scratch
-    wrapper = [program, "--tool", tool, "--target-processes", "all"]
+    # By default the tool gives up on a process that takes 10 s to reach CUDA, as a slow import does.
+    wrapper = [program, "--tool", tool, "--target-processes", "all", "--launch-timeout", "0"]
     log_file = str(folder).replace("%", "%%") + "/%p.sanitizer"
     logging = ["--print-limit", str(PRINT_LIMIT), "--log-file", log_file]
     variables = {name: value for name, value in POOLS_OFF.items() if name not in dict(experiment.mode)}
@@ -211,7 +217,7 @@ def _check(
 
 
 def judge(tool: str, seen: Observation, logs: list[SanitizerLog]) -> Check:
-    """Clean needs proof: the test ran to its end, and every process's log has a summary of no errors."""
+    """Clean needs proof: the test ran to its end, and no process's summary counts more than API errors."""
     gap = next((log.gap for log in logs if log.gap), "")
     if findings := distinct(finding for log in logs for finding in log.findings):
         return Check(tool, "findings", seen.status, gap, findings)
@@ -221,8 +227,10 @@ def judge(tool: str, seen: Observation, logs: list[SanitizerLog]) -> Check:
         doubt = f"the test did not run to its end: {seen.message}"
     elif any(log.errors is None for log in logs):
         doubt = "the tool printed no summary"
-    elif errors := sum(log.errors or 0 for log in logs):
+    elif errors := sum(max(0, (log.errors or 0) - log.api_errors) for log in logs):
         doubt = f"the tool counted {errors} errors of an unknown form; read its log"
     else:
         doubt = gap
-    return Check(tool, "inconclusive" if doubt else "clean", seen.status, doubt)
+    calls = sum(log.api_errors for log in logs)
+    aside = f"failed API calls are not findings; its log has {calls:,}" if calls else ""
+    return Check(tool, "inconclusive" if doubt else "clean", seen.status, doubt or aside)

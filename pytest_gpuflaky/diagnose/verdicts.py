@@ -7,6 +7,7 @@ from pytest_gpuflaky.diagnose.investigation import Investigation
 from pytest_gpuflaky.diagnose.model import (
     MIN_RUNS,
     Series,
+    alike,
     blocking_harms,
     contrast,
     deciding_variables,
@@ -14,6 +15,7 @@ from pytest_gpuflaky.diagnose.model import (
     fails_more,
     p_value,
     rate_ruled_out,
+    steadies,
 )
 
 Verdict = Literal[
@@ -23,6 +25,8 @@ Verdict = Literal[
     "polluter",
     "broken",
     "race",
+    "seed-dependent",
+    "nondeterministic",
     "flaky",
     "not-reproduced",
     "inconclusive",
@@ -40,7 +44,8 @@ class Conclusion:
 
 
 def conclude(found: Investigation) -> Conclusion:
-    for rule in (_hardware, _mode, _victim, _no_evidence, _never_fails, _polluter, _broken, _blocking):
+    rules = _hardware, _mode, _victim, _no_evidence, _never_fails, _polluter, _broken, _blocking
+    for rule in (*rules, _seed_dependent, _nondeterministic):
         if conclusion := rule(found):
             return conclusion
     return _flaky(found)
@@ -139,6 +144,8 @@ def _broken(found: Investigation) -> Conclusion | None:
         summary = f"It reached its deadline in all {runs} runs{how}. If it is only slow, raise --timeout."
     else:
         summary = f"It failed all {runs} runs{how}."
+    if all(seen.error and seen.error.category == "setup" for series in group for seen in series.failed):
+        summary += " The error is about this machine's set-up, not the test. Run gpuflaky doctor."
     return Conclusion("broken", summary, witness=group[0])
 
 
@@ -155,6 +162,49 @@ def _blocking(found: Investigation) -> Conclusion | None:
     return None
 
 
+def _seed_dependent(found: Investigation) -> Conclusion | None:
+    if not found.seed_decides:
+        return None
+    (failing, passing), blocking = found.fixed_seeds, found.seeded_blocking
+    if failing.blocking_as_asked and blocking.blocking_as_asked and fails_more(failing, blocking):
+        summary = (
+            f"With {failing.name} it failed {failing.tally} runs without blocking launches and "
+            f"{blocking.tally} with them. Look for a missing stream synchronisation."
+        )
+        return Conclusion("race", summary, p_value=p_value(failing, blocking), witness=failing)
+    if found.stopped and not blocking.failures:
+        return Conclusion(
+            "inconclusive", f"It fails with {failing.name}, but a race is not ruled out.", witness=failing
+        )
+    summary = (
+        f"Its random numbers decide the result: it failed {failing.tally} runs with {failing.name}, and "
+        f"{passing.tally} with {passing.name}."
+    )
+    return Conclusion("seed-dependent", summary, p_value=p_value(failing, passing), witness=failing)
+
+
+def _nondeterministic(found: Investigation) -> Conclusion | None:
+    unsteady, mode, blocking = found.unsteady_seed, found.deterministic, found.blocking
+    may_be_a_race = blocking.runs and blocking.blocking_as_asked and not blocking.failures
+    cut_short = found.stopped and not alike(found.plain, blocking)
+    if unsteady is None or not found.values_vary or may_be_a_race or cut_short:
+        return None
+    summary = f"Its values come and go: with {unsteady.name} it both passed and failed."
+    if blocking.failures and blocking.blocking_as_asked:
+        summary += " Blocking launches do not stop that."
+    if steadies(mode, unsteady):
+        summary += (
+            f" In the framework's deterministic mode it {'failed' if mode.failures else 'passed'} all "
+            f"{mode.runs} runs, so look for an operation whose order varies, such as an atomic sum."
+        )
+    elif mode.runs and not mode.mixed:
+        summary += f" In the framework's deterministic mode it failed {mode.tally} runs, which may be chance."
+    else:
+        summary += " The framework's deterministic mode does not help." * mode.mixed
+        summary += " Look for threads, uninitialised memory, or random numbers that the seed does not reach."
+    return Conclusion("nondeterministic", summary, witness=max(_alone(found), key=lambda s: s.failures))
+
+
 def _flaky(found: Investigation) -> Conclusion:
     group, plain, blocking = _alone(found), found.plain, found.blocking
     worst = max(group, key=lambda series: series.failures)
@@ -168,6 +218,10 @@ def _flaky(found: Investigation) -> Conclusion:
         summary = f"It failed {_both_rates(found)}, which is no significant difference."
     else:
         return Conclusion("flaky", f"It failed {failures} of {runs} runs.", witness=worst)
+    if found.unsteady_seed:
+        summary += " One seed gave both results."
+    elif found.stopped:
+        summary += " A seed has not been ruled out as the cause."
     if plain.failures and not blocking.failures:
         summary += " A rare race would look the same; raise --runs to tell."
     return Conclusion("flaky", summary, p_value=p_value(plain, blocking), witness=worst)

@@ -14,6 +14,14 @@ KINDS = {
     "broken": {"verdict": "broken"},
     "victim": {"verdict": "victim", "culprits": 1},
     "mode": {"verdict": "mode-dependent", "env": ["AWARE=0,1", "CACHE=y,unset"], "needs": {"AWARE": "1"}},
+    "seed": {"verdict": "seed-dependent", "wrong_values": True, "bad_seeds": 0.2},
+    "nondeterminism": {
+        "verdict": "nondeterministic",
+        "wrong_values": True,
+        "rate": 0.2,
+        "blocking_rate": 0.2,
+    },
+    "wrong-value race": {"verdict": "race", "wrong_values": True, "rate": 0.5, "blocking_rate": 0},
 }
 HARDER_KINDS = {
     "healthy": {"verdict": "not-reproduced", "rate": 0, "blocking_rate": 0},
@@ -24,12 +32,17 @@ HARDER_KINDS = {
     "50% victim": KINDS["victim"] | {"rate": 0.5},
     "50%, two culprits": KINDS["victim"] | {"rate": 0.5, "culprits": 2},
     "50% in one mode": KINDS["mode"] | {"rate": 0.5},
+    "5% of seeds": KINDS["seed"] | {"bad_seeds": 0.05},
+    "80% of seeds": KINDS["seed"] | {"bad_seeds": 0.8},
+    "seed, GPU error": KINDS["seed"] | {"wrong_values": False},
+    "race, 20% of seeds": KINDS["seed"] | {"verdict": "race", "blocking_rate": 0},
+    "50% nondeterminism": KINDS["nondeterminism"] | {"rate": 0.5, "blocking_rate": 0.5},
 }
 
 
 @dataclass
 class Case:
-    """The subject fails at its rate, provided that every culprit has run and every needed value is set."""
+    """The subject fails at its rate, once its culprits have run, with the needed values and a bad seed."""
 
     seed: str
     verdict: str
@@ -38,6 +51,8 @@ class Case:
     culprits: list = field(default_factory=list)
     env: list = field(default_factory=list)
     needs: dict = field(default_factory=dict)
+    bad_seeds: float = 1
+    wrong_values: bool = False
 
 
 def make_case(kind, seed):
@@ -58,7 +73,10 @@ def diagnose_model(case):
         )
         rate = case.blocking_rate if experiment.blocking else case.rate
         fails = random.Random(f"{case.seed} {runs}").random() < rate and armed
-        return Observation("failed", "raised") if fails else Observation("passed")
+        seed = f"run {runs}" if experiment.seed is None else experiment.seed
+        if fails and random.Random(f"{case.seed} seed {seed}").random() < case.bad_seeds:
+            return Observation("failed", "raised", asserted=case.wrong_values)
+        return Observation("passed")
 
     investigation = Investigation(run, parse_modes(case.env))
     investigation.conduct([PREDECESSORS])
@@ -67,7 +85,7 @@ def diagnose_model(case):
 
 
 def diagnose_for_real(case, suite):
-    """The same, from the command. The dice are the model's, so the two must agree run for run."""
+    """The same, from the command. A GPU fault costs more runs here, to name its kernel."""
     suite.write_tests(f"""
         import random
 
@@ -82,6 +100,8 @@ def diagnose_for_real(case, suite):
             armed = ran >= set(CASE["culprits"]) and CASE["needs"].items() <= os.environ.items()
             rate = CASE["blocking_rate" if gpu.blocking() else "rate"]
             fails = random.Random(f"{{CASE['seed']}} {{gpu.attempt('subject')}}").random() < rate and armed
+            fails = fails and random.random() < CASE["bad_seeds"]
+            assert not (fails and CASE["wrong_values"])
             gpu.run("fault_700" if fails else "ok")
     """)
     options = [f"--env={option}" for option in case.env]

@@ -32,12 +32,32 @@ STAND_IN_SANITIZER = """
     while words[0].startswith("--"):
         options[words[0]], words = words[1], words[2:]
     tool = options["--tool"]
+    assert options["--launch-timeout"] == "0"
     status = 0 if tool == "racecheck" else subprocess.call(words, env=os.environ | {"SANITIZED": "1"})
     finding = ["Uninitialized __global__ memory read of size 4", "    at scan(int *)+0x70 in scan.cu:41", ""]
     lines = [*finding * 3, "ERROR SUMMARY: 3 errors"] if tool == "initcheck" else ["ERROR SUMMARY: 0 errors"]
     with open(options["--log-file"].replace("%p", str(os.getpid())), "w") as log:
         log.writelines(f"========= {line}\\n" for line in lines)
     sys.exit(status)
+"""
+FAULTS_IN_A_NAMED_KERNEL = r"""
+    import os, resource, subprocess, simframe as gpu
+
+    def launch():
+        if os.environ.get("CUDA_ENABLE_COREDUMP_ON_EXCEPTION") != "1":
+            return gpu.launch("fault_700")
+        target = os.environ.get("CUDA_COREDUMP_FILE", "core.nvcudmp")
+        subprocess.run(f"echo dump {target if target[0] == '|' else '> ' + target}", shell=True, check=True)
+        with open("dumps", "a") as dumps:
+            print(resource.getrlimit(resource.RLIMIT_CORE)[0], file=dumps)
+        if os.environ.get("CUDA_COREDUMP_SHOW_PROGRESS") == "1":
+            os.write(2, b"coredump: Detected an exception of type CUDBG_EXCEPTION_WARP_ILLEGAL_ADDRESS\n")
+            os.write(2, b"coredump:   #0\t0x7f0000000100\t_Z11gather_rowsPf\n")
+        os.abort()
+
+    if __name__ == "__main__":
+        launch()
+        gpu.synchronize()
 """
 
 
@@ -76,7 +96,7 @@ def test_a_race_in_a_quarantined_test_of_a_project_that_is_already_blocking(suit
     blocking = {"CUDA_LAUNCH_BLOCKING": "1"}
     found = diagnose(suite, env=blocking)
 
-    assert (found["verdict"], found["test"], found["runs"]) == ("race", f"{TEST}[it's $HOME; `x`]", 10)
+    assert (found["verdict"], found["test"], found["runs"]) == ("race", f"{TEST}[it's $HOME; `x`]", 11)
     alone = experiment(found, "alone")
     assert (alone["failed"], alone["runs"], alone["interval"]) == (5, 5, [pytest.approx(0.566, abs=0.001), 1])
     [failure] = alone["failures"]
@@ -146,7 +166,54 @@ def test_failures_that_raise_nothing(suite):
     """)
     found = diagnose(suite)
     ways = [(way["kind"], way["error"]["code"]) for each in found["experiments"] for way in each["failures"]]
-    assert (found["verdict"], ways) == ("broken", [("ruined_context", 716), ("crashed", 719)])
+    assert (found["verdict"], ways) == (
+        "broken",
+        [("ruined_context", 716), ("crashed", 719), ("ruined_context", 716)],
+    )
+    assert (found["kernel"], found["notes"]) == (
+        None,
+        ["With CUDA core dumps on it failed too, but the driver named no kernel."],
+    )
+
+
+@pytest.mark.parametrize("where", ["the test", "a child", "an earlier test"])
+def test_core_dumps_name_the_kernel_and_leave_no_dump(suite, where):
+    suite.write("engine.py", FAULTS_IN_A_NAMED_KERNEL)
+    suite.write_tests(f"""
+        import engine, subprocess, sys
+
+        def test_earlier():
+            if {where == "an earlier test"}:
+                engine.launch()
+
+        def test_it():
+            if {where == "the test"}:
+                engine.launch()
+            if {where == "a child"}:
+                assert subprocess.call([sys.executable, "engine.py"]) == 0
+            gpu.run()
+    """)
+    result = suite.gpuflaky("diagnose", TEST, "--no-sanitizer", "--runs=5")
+
+    assert result.stdout.startswith("victim" if where == "an earlier test" else "broken"), result
+    assert "The kernel that faulted: gather_rows" in result.stdout
+    assert "WARNING" not in result.stdout
+    [command] = [line for line in result.stdout.splitlines() if "CUDA_COREDUMP_FILE" in line]
+    assert suite.run("sh", "-c", f"ulimit -c $(ulimit -Hc); {command}").status
+    assert (suite.root / "dumps").read_text().split() == ["0", "0"], "two aborts, with no core file allowed"
+    assert not list(suite.root.glob("core*"))
+
+
+def test_a_command_that_release_0_1_0_printed_runs_with_its_plan(suite):
+    suite.write_tests(
+        "def test_it(): assert 'DIRTY' not in os.environ\ndef test_a(): os.environ['DIRTY'] = '1'"
+    )
+    order = f'"order": ["test_it.py::test_a", "{TEST}"]'
+    rest = '"results": null, "survey": false, "variables": {}, "patterns": [], "pools_off": false'
+    suite.write("01-order.plan", f"{{{order}, {rest}}}")
+    plugin = ("-p", "pytest_gpuflaky.plugin.experiment", "--no-gpuflaky")
+    result = suite.plain_pytest(*plugin, "--experiment-plan=01-order.plan", "test_it.py")
+    assert result.counts == {"passed": 1, "failed": 1}
 
 
 def test_a_skipped_test_is_not_called_healthy(suite):

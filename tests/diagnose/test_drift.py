@@ -51,6 +51,32 @@ def test_every_stacks_variables_are_gpu_related(name):
     assert change.gpu_related
 
 
+def test_a_projects_own_facts_are_compared_unless_secret():
+    good = Environment(facts={"firmware": "1.2", "pool": "a"})
+    bad = Environment(facts={"firmware": "1.3", "pool": "a", "api_token": "hunter2"})
+    assert [(c.kind, c.name, c.good, c.bad) for c in compare(good, bad)] == [
+        ("fact", "firmware", "1.2", "1.3")
+    ]
+
+
+def test_a_failure_of_the_machine_does_not_begin_a_spell():
+    unlucky = record(1, "F", tests=[TestRecord(TEST, "failed", "environment")])
+    assert Past([record(0, "."), unlucky, record(2, "F")], TEST).drift(False).bad.run_id == "2"
+
+
+def test_a_recorded_culprit_is_tried_first(suite):
+    suite.write_tests("""
+        def test_culprit(): os.environ["DIRTY"] = "1"
+        def test_innocent(): gpu.attempt("innocent")
+        def test_it(): assert "DIRTY" not in os.environ
+    """)
+    culprit, innocent = "test_it.py::test_culprit", "test_it.py::test_innocent"
+    victim = TestRecord(TEST, "failed", "victim", culprits=(culprit,))
+    suite.write(".gpuflaky/1.json", json_text(record(1, "..F", [culprit, innocent, TEST], tests=[victim])))
+    found = suite.gpuflaky("diagnose", TEST, "--no-sanitizer", "--format=json").json
+    assert (found["verdict"], found["culprits"], suite.calls("innocent")) == ("victim", [culprit], 0)
+
+
 def test_another_card_of_the_same_model_is_a_change():
     [change] = compare(GOOD, replace(GOOD, gpus=(Card("GPU-9", "A30"),)))
     assert (change.good, change.bad) == ("GPU-1", "GPU-9")

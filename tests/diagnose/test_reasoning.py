@@ -22,6 +22,7 @@ from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.shrinking import Shrinker
 
 PASSED, FAILED = Observation("passed"), Observation("failed", "raised")
+WRONG = Observation("failed", "raised", asserted=True, has_deterministic_mode=True)
 EARLIER = tuple("abcdefgh")
 
 
@@ -93,6 +94,13 @@ def test_a_failure_on_every_nth_run_is_neither_a_race_nor_a_victim(period, offse
     assert investigate(lambda _: next(counter) % period == 0).verdict == "flaky"
 
 
+@pytest.mark.parametrize("period", [2, 3, 4, 5])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_wrong_values_on_every_nth_run_are_not_blamed_on_a_seed(period, offset):
+    counter = itertools.count(offset)
+    assert investigate(lambda _: next(counter) % period == 0 and WRONG).verdict == "nondeterministic"
+
+
 def ruined_by(ruiner, otherwise):
     return lambda e: Observation("failed", "raised", ruined_by=ruiner) if ruiner in e.before else otherwise(e)
 
@@ -120,6 +128,11 @@ def test_an_earlier_test_that_crashes_is_left_out():
         (lambda e: e.blocking, "mode-dependent", "Blocking launches break it"),
         (lambda e: Observation("skipped", message="needs a GPU"), "inconclusive", "skipped: needs a GPU"),
         (lambda e: Observation("skipped") if e.blocking else True, "broken", "failed all 5 runs."),
+        (
+            lambda e: Observation("failed", error=classify("CUDA error: no CUDA-capable device is detected")),
+            "broken",
+            "set-up",
+        ),
         (lambda e: Observation("failed", "timed_out"), "broken", "raise --timeout"),
         (lambda e: Observation("failed", "ruined_context"), "polluter", "catches its own error"),
         (lambda e: e.blocking or Observation("failed", "ruined_context"), "broken", "failed all 10"),
@@ -156,6 +169,52 @@ def test_wherever_it_is_stopped_it_says_the_truth_or_nothing(behaviour, truth):
     conclusions = [investigate(behaviour, budget=budget) for budget in range(80)]
     assert {conclusion.verdict for conclusion in conclusions} == {"inconclusive", truth}
     assert all("f" in c.culprits for c in conclusions if c.verdict == "victim")
+
+
+def wrong_values(fails):
+    """`fails` gets the experiment, the seed or what stands in for none, and the number of the run."""
+    counter = itertools.count(1)
+
+    def behaviour(experiment):
+        run = next(counter)
+        return fails(experiment, experiment.seed or run, run) and WRONG
+
+    return behaviour
+
+
+WRONG_VALUES = {
+    "seed-dependent": lambda e, seed, run: seed % 3 == 0,
+    "race": lambda e, seed, run: seed % 3 == 0 and not e.blocking,
+    "nondeterministic": lambda e, seed, run: run % 3 == 0,
+}
+
+
+@pytest.mark.parametrize("truth", WRONG_VALUES)
+def test_wrong_values_get_their_verdict_or_a_weaker_one_if_stopped(truth):
+    verdicts = [investigate(wrong_values(WRONG_VALUES[truth]), budget=n).verdict for n in range(80)]
+    assert verdicts[-1] == truth
+    assert set(verdicts) <= {"inconclusive", "flaky", truth}
+
+
+@pytest.mark.parametrize(
+    ("in_that_mode", "words"),
+    [
+        (lambda run: False, "deterministic mode it passed all"),
+        (lambda run: True, "deterministic mode it failed all"),
+        (lambda run: run % 3 == 0, "deterministic mode does not help"),
+    ],
+)
+def test_what_deterministic_mode_does_is_said(in_that_mode, words):
+    behaviour = wrong_values(lambda e, seed, run: in_that_mode(run) if e.deterministic else run % 3 == 0)
+    conclusion = investigate(behaviour)
+    assert conclusion.verdict == "nondeterministic"
+    assert words in conclusion.summary
+
+
+def test_a_race_too_rare_to_prove_is_not_called_nondeterministic():
+    conclusion = investigate(wrong_values(lambda e, seed, run: run % 11 == 0 and not e.blocking))
+    assert conclusion.verdict == "flaky"
+    assert "A rare race would look the same" in conclusion.summary
 
 
 def test_the_variable_that_decides_is_named():

@@ -8,6 +8,7 @@ from pytest_gpuflaky.diagnose.sanitizer import SanitizerError, read_log
 
 PASSED = Observation("passed")
 WRITE = "Invalid __global__ write of size 4 bytes"
+HANDLED = 'Program hit cudaErrorInsufficientDriver (error 35) due to "CUDA driver version is insufficient"'
 NO_ERRORS = "ERROR SUMMARY: 0 errors"
 
 
@@ -90,12 +91,12 @@ def test_each_kind_of_finding(lines, expected):
     assert log(*lines).findings == [expected]
 
 
-def test_a_finding_is_reported_once_for_all_threads_and_ranks_and_before_its_echo():
+def test_a_finding_is_reported_once_for_all_threads_and_ranks_and_without_its_echo():
     echo = 'Program hit cudaErrorLaunchFailure (error 719) due to "x" on CUDA API call to cudaFree.'
     threads = [(WRITE, f"    at k()+0x{n}0 in k.cu:5", f"    by thread ({n},0,0)", "") for n in range(3)]
     one_rank = log(echo, *(line for thread in threads for line in thread), "ERROR SUMMARY: 4 errors")
     check = sanitizer.judge("memcheck", PASSED, [one_rank, one_rank])
-    assert check.findings == [SanitizerError(WRITE, "k()", "k.cu:5", 6), SanitizerError(echo[:-1], count=2)]
+    assert check.findings == [SanitizerError(WRITE, "k()", "k.cu:5", 6)]
 
 
 def test_pytests_own_rules_are_not_findings():
@@ -110,6 +111,9 @@ def test_pytests_own_rules_are_not_findings():
         (PASSED, [[NO_ERRORS]], "clean"),
         (PASSED, [["RACECHECK SUMMARY: 0 hazards displayed (0 errors, 0 warnings)"]], "clean"),
         (Observation("failed", "raised"), [["Target application returned an error", NO_ERRORS]], "clean"),
+        (PASSED, [[HANDLED, "CUDA API Error: No such symbol", "ERROR SUMMARY: 2 errors"]], "clean"),
+        (PASSED, [[HANDLED, "ERROR SUMMARY: 2 errors"]], "inconclusive"),
+        (PASSED, [[HANDLED, "Error: Device not supported.", HANDLED, "ERROR SUMMARY: 3 errors"]], "refused"),
         (PASSED, [[]], "inconclusive"),
         (PASSED, [[NO_ERRORS], []], "inconclusive"),
         (PASSED, [["ERROR SUMMARY: 1,200 errors"]], "inconclusive"),
