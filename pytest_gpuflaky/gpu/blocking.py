@@ -5,8 +5,7 @@ import sys
 from ctypes import CDLL, c_char_p
 from typing import Any
 
-from pytest_gpuflaky.gpu.libraries import ASCEND, HIP, mapped
-from pytest_gpuflaky.gpu.probe import cards_with_context, cuda_started
+from pytest_gpuflaky.gpu.probe import ASCEND, HIP, cards_with_context, cuda_started, mapped
 
 BLOCKING_VARIABLES = {
     "CUDA_LAUNCH_BLOCKING": "1",

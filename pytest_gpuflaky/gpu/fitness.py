@@ -4,8 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pytest_gpuflaky.gpu.cards import Device, list_devices, versions, visible_devices
-from pytest_gpuflaky.gpu.nvml import Nvml, NvmlUnavailable, consult
-from pytest_gpuflaky.gpu.readings import Damage, Holder, gibibytes, read_damage, read_holders
+from pytest_gpuflaky.gpu.nvml import (
+    Damage,
+    Holder,
+    Nvml,
+    NvmlUnavailable,
+    consult,
+    gibibytes,
+    read_damage,
+    read_holders,
+)
 
 # Without persistence mode, NVML takes a second or so for each card that it wakes.
 DEADLINE_SECONDS = 15.0

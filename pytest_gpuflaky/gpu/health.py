@@ -11,8 +11,17 @@ from typing import Any, NamedTuple
 from pytest_gpuflaky.errors import xids
 from pytest_gpuflaky.errors.model import GpuError
 from pytest_gpuflaky.gpu.cards import Device, list_devices, visible_devices
-from pytest_gpuflaky.gpu.nvml import Nvml, NvmlStuck, NvmlUnavailable, import_pynvml, within_deadline
-from pytest_gpuflaky.gpu.readings import Damage, gibibytes, read_damage, read_holders
+from pytest_gpuflaky.gpu.nvml import (
+    Damage,
+    Nvml,
+    NvmlStuck,
+    NvmlUnavailable,
+    gibibytes,
+    import_pynvml,
+    read_damage,
+    read_holders,
+    within_deadline,
+)
 
 # An Xid can reach NVML a moment after CUDA has returned the error.
 _XID_DELAY_MILLISECONDS = 20

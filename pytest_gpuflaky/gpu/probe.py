@@ -1,12 +1,15 @@
 """Ask the CUDA driver whether this process's contexts still work, without starting it."""
 
+import ctypes
+import os
 import sys
 from collections.abc import Callable
-from ctypes import CDLL, byref, c_int, c_uint, c_void_p, create_string_buffer
+from ctypes import CDLL, byref, c_int, c_uint, c_void_p
+from functools import cache, partial
+from operator import attrgetter
 from typing import NamedTuple
 
-from pytest_gpuflaky.gpu.libraries import ASCEND, CUDA_RUNTIME, HIP, load_counter, loaded_cuda_driver, mapped
-
+HIP, ASCEND, _CUDA_RUNTIME = b"/libamdhip64", b"/libascendcl", b"/libcudart"
 _NOT_INITIALIZED, _STUB_LIBRARY, _DESTROYED = 3, 34, 709
 # Answers about the probe's own call, not about the test's work: shutting down, a card or context that is
 # not ours to use, and stream capture.
@@ -37,6 +40,61 @@ class GpuUse(NamedTuple):
     """Whether this process has started the driver, and the driver shows it a card."""
     had_context: bool = False
     """Whether it has a context, or had one at an earlier check. Work that ran on the CPU leaves none."""
+
+
+class _LoadedObject(ctypes.Structure):
+    """The start of `struct dl_phdr_info`."""
+
+    _fields_ = (
+        ("address", c_void_p),
+        ("name", c_void_p),
+        ("headers", c_void_p),
+        ("header_count", ctypes.c_ushort),
+        ("loads", ctypes.c_ulonglong),
+    )
+
+
+# Chosen now: a test may have `sys.platform` patched when the probe runs.
+if sys.platform == "win32":
+    from ctypes import WinDLL
+
+    def loaded_cuda_driver() -> CDLL | None:
+        find = WinDLL("kernel32").GetModuleHandleW
+        find.restype = c_void_p
+        handle = find("nvcuda.dll")
+        return WinDLL("nvcuda.dll", handle=handle) if handle else None
+
+else:
+
+    def loaded_cuda_driver() -> CDLL | None:
+        try:
+            return CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+        except OSError:
+            return None
+
+
+def mapped(*names: bytes) -> bool:
+    """Whether a file whose path holds one of these names is mapped. Always false without /proc."""
+    try:
+        with open("/proc/self/maps", "rb") as file:
+            maps = file.read()
+    except OSError:
+        return False
+    return any(name in maps for name in names)
+
+
+@cache
+def _load_counter() -> Callable[[], int] | None:
+    """A function that counts the shared libraries loaded so far, where the system keeps that count.
+
+    Looking for a library that is absent searches the disk; this says when it is worth looking again.
+    """
+    if sys.platform != "linux":
+        return None
+    # The callback runs under the loader's lock. If it gave up the GIL, a thread that imports an extension
+    # would deadlock with it: hence PyDLL, and a callback with no bytecode. Its result ends the iteration.
+    callback = ctypes.CFUNCTYPE(c_int, ctypes.POINTER(_LoadedObject))(attrgetter("contents.loads"))
+    return partial(ctypes.PyDLL(None).dl_iterate_phdr, callback, None)
 
 
 def driver_loaded() -> bool:
@@ -82,7 +140,7 @@ class ContextProbe:
     """Waits for the work that a test left on the GPU, and reports its failure."""
 
     def __init__(self) -> None:
-        self._count_loads = load_counter()
+        self._count_loads = _load_counter()
         self._loads = 0
         self._contexts: _Contexts | None = None
         self.check: Callable[[], Ruin | None] = self._check_if_loaded
@@ -272,7 +330,7 @@ class _Contexts:
 
     def _uuid(self, device: int) -> str | None:
         read = getattr(self._cuda, "cuDeviceGetUuid_v2", None) or getattr(self._cuda, "cuDeviceGetUuid", None)
-        buffer = create_string_buffer(16)
+        buffer = ctypes.create_string_buffer(16)
         if read is None or read(buffer, device):
             return None
         digits = buffer.raw.hex()
@@ -287,4 +345,4 @@ def _runtime_revives_context() -> bool:
     """After cudaDeviceReset, the CUDA runtime makes the context again at its next call."""
     if any(name in sys.modules for name in _FRAMEWORKS):
         return False
-    return "cuda.bindings.runtime" in sys.modules or mapped(CUDA_RUNTIME)
+    return "cuda.bindings.runtime" in sys.modules or mapped(_CUDA_RUNTIME)
