@@ -1,19 +1,29 @@
 """The machine's cards, and which of them CUDA would show to a process. Nothing here starts CUDA."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 from pytest_gpuflaky.gpu.model import Card
-from pytest_gpuflaky.gpu.nvml import Nvml, NvmlUnavailable, consult
+from pytest_gpuflaky.gpu.nvml import (
+    DEADLINE_SECONDS,
+    PATIENT_SECONDS,
+    Nvml,
+    NvmlStuck,
+    NvmlUnavailable,
+    consult,
+    wait_for_late_call,
+)
 
 
 class Inventory(NamedTuple):
     cards: tuple[Card, ...] = ()
     driver: str | None = None
     cuda: str | None = None
+    unanswered: str | None = None
+    """A clause, if NVML gave no answer in time. The machine may then have cards all the same."""
 
 
 @dataclass(frozen=True)
@@ -25,13 +35,19 @@ class Device:
     """None for a card that NVML counts but cannot reach."""
     card: Card
     lost: bool = False
-    instances: tuple[str, ...] = ()
-    """The UUIDs of its MIG instances."""
+    instances: Mapping[str, Any] = field(default_factory=dict)
+    """The handles of its MIG instances, by UUID."""
 
     @property
     def label(self) -> str:
         details = ", ".join(filter(None, (self.card.name, self.card.uuid)))
         return f"GPU {self.index} ({details})" if details else f"GPU {self.index}"
+
+    @property
+    def memories(self) -> dict[str, Any]:
+        """The handles that have memory of their own, by the UUID that CUDA gives them."""
+        instances = {f"GPU-{_digits(uuid)}": handle for uuid, handle in self.instances.items()}
+        return instances or ({} if self.handle is None else {self.card.uuid: self.handle})
 
     def answers_to(self, identifier: str) -> bool:
         """For a UUID or its start. CUDA does not say whether its UUID is a card's or a MIG instance's."""
@@ -41,8 +57,8 @@ class Device:
         )
 
 
-def inventory(environ: Mapping[str, str], every_card: bool = False) -> Inventory:
-    """Empty where NVML does not answer."""
+def inventory(environ: Mapping[str, str], every_card: bool = False, wait: bool = True) -> Inventory:
+    """Empty without NVML. `wait` for a slow one wherever the answer changes what runs."""
 
     def take(nvml: Nvml) -> Inventory:
         devices = list_devices(nvml)
@@ -50,17 +66,27 @@ def inventory(environ: Mapping[str, str], every_card: bool = False) -> Inventory
         return Inventory(tuple(device.card for device in chosen if device.card.uuid), *versions(nvml))
 
     try:
-        return consult(take)
+        if wait:
+            wait_for_late_call()
+        return consult(take, PATIENT_SECONDS if wait else DEADLINE_SECONDS)
+    except NvmlStuck as problem:
+        return Inventory(unanswered=str(problem))
     except NvmlUnavailable:
         return Inventory()
 
 
-def visible_device_ids(environ: Mapping[str, str]) -> list[str]:
-    """One value for CUDA_VISIBLE_DEVICES for each GPU that a process with this environment can use."""
+def visible_device_ids(environ: Mapping[str, str], unanswered: Callable[[str], object] = str) -> list[str]:
+    """One value for CUDA_VISIBLE_DEVICES for each GPU that a process with this environment can use.
+
+    Without NVML, these are the values that the variable lists. `unanswered` hears if it was too slow.
+    """
     listed = _listed_ids(environ)
     try:
-        devices = consult(list_devices)
-    except NvmlUnavailable:
+        wait_for_late_call()
+        devices = consult(list_devices, PATIENT_SECONDS)
+    except NvmlUnavailable as problem:
+        if isinstance(problem, NvmlStuck):
+            unanswered(str(problem))
         return listed or []
     if listed is not None:
         ordered = _in_cuda_order(devices, environ)
@@ -109,15 +135,15 @@ def _describe(nvml: Nvml, index: int) -> Device:
     return Device(index, handle, card, lost, _mig_instances(nvml, handle))
 
 
-def _mig_instances(nvml: Nvml, handle: Any) -> tuple[str, ...]:
+def _mig_instances(nvml: Nvml, handle: Any) -> dict[str, Any]:
     mode = nvml.ask("nvmlDeviceGetMigMode", handle)
     if not mode or not mode[0]:
-        return ()
+        return {}
     slots = range(nvml.ask("nvmlDeviceGetMaxMigDeviceCount", handle) or 0)
     instances = (nvml.ask("nvmlDeviceGetMigDeviceHandleByIndex", handle, slot) for slot in slots)
-    return tuple(
-        filter(None, (nvml.ask("nvmlDeviceGetUUID", each) for each in instances if each is not None))
-    )
+    return {
+        uuid: each for each in instances if each is not None and (uuid := nvml.ask("nvmlDeviceGetUUID", each))
+    }
 
 
 def _listed_ids(environ: Mapping[str, str]) -> list[str] | None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from pytest_gpuflaky.gpu.cards import inventory
+from pytest_gpuflaky.gpu.accelerator import accelerator
 from pytest_gpuflaky.gpu.checkout import ci_job_url, commit_and_branch
 from pytest_gpuflaky.gpu.model import Environment
 
@@ -51,7 +51,7 @@ def describe_environment(
     extra_variables: Iterable[str] = (),
     search_path: Iterable[str] | None = None,
 ) -> Environment:
-    cards, driver, cuda = inventory(environ)
+    cards, driver, cuda, _ = accelerator().inventory(environ)
     commit, branch = commit_and_branch(root, environ)
     job = ci_job_url(environ)
     return Environment(

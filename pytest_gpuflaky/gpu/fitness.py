@@ -5,19 +5,20 @@ from dataclasses import dataclass
 
 from pytest_gpuflaky.gpu.cards import Device, list_devices, versions, visible_devices
 from pytest_gpuflaky.gpu.nvml import (
+    EXCLUSIVE,
+    PATIENT_SECONDS,
+    PROHIBITED,
     Damage,
     Holder,
     Nvml,
     NvmlUnavailable,
     consult,
     gibibytes,
+    is_taken,
     read_damage,
     read_holders,
 )
 
-# Without persistence mode, NVML takes a second or so for each card that it wakes.
-DEADLINE_SECONDS = 15.0
-_PROHIBITED, _EXCLUSIVE = 2, 3
 # An idle card holds a little for its driver and display.
 _BUSY_SHARE = 0.1
 
@@ -49,7 +50,7 @@ class MachineState:
     gpus: tuple[CardState, ...] = ()
 
 
-def examine_machine(environ: Mapping[str, str], deadline_seconds: float = DEADLINE_SECONDS) -> MachineState:
+def examine_machine(environ: Mapping[str, str], deadline_seconds: float = PATIENT_SECONDS) -> MachineState:
     try:
         return consult(lambda nvml: _examine(nvml, environ), deadline_seconds)
     except NvmlUnavailable as problem:
@@ -86,7 +87,7 @@ def _examine_card(nvml: Nvml, device: Device, visible: bool) -> CardState:
         warnings.append(f"In use by {', '.join(map(str, holders))}.")
     elif memory and memory.used > _BUSY_SHARE * memory.total:
         warnings.append(f"{gibibytes(memory.used)} is held by processes that are not visible from here.")
-    if mode == _EXCLUSIVE:
+    if mode == EXCLUSIVE:
         warnings.append("Exclusive mode: one process at a time, so at most one xdist worker for this card.")
     return CardState(
         *identity,
@@ -116,9 +117,8 @@ def _damage_problems(damage: Damage, index: int) -> list[str]:
 
 
 def _access_problems(mode: int | None, holders: list[Holder], index: int) -> list[str]:
-    if mode == _PROHIBITED:
+    if mode == PROHIBITED:
         return [f"Its compute mode is prohibited. Allow it with `nvidia-smi -c DEFAULT -i {index}`."]
-    # An MPS server holds an exclusive card in order to share it.
-    if mode == _EXCLUSIVE and holders and not any("mps-server" in (each.name or "") for each in holders):
+    if is_taken(mode, holders):
         return [f"It is in exclusive mode and taken by pid {holders[0].pid}, so tests would get error 46."]
     return []

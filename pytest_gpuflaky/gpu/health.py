@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from ctypes import c_void_p, cast
 from math import inf
@@ -13,16 +13,21 @@ from pytest_gpuflaky.errors.model import GpuError
 from pytest_gpuflaky.gpu.cards import Device, list_devices, visible_devices
 from pytest_gpuflaky.gpu.nvml import (
     Damage,
+    Holder,
     Nvml,
     NvmlStuck,
     NvmlUnavailable,
     gibibytes,
     import_pynvml,
+    is_taken,
     read_damage,
     read_holders,
+    wait_for_late_call,
     within_deadline,
 )
 
+# The tests do not wait for a slow NVML, which goes on starting beside them.
+_START_SECONDS = 1.0
 # An Xid can reach NVML a moment after CUDA has returned the error.
 _XID_DELAY_MILLISECONDS = 20
 # A failing card can raise Xids without end.
@@ -37,6 +42,27 @@ class Health(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
+class CardMemory(NamedTuple):
+    """One card or MIG instance at one moment. None where NVML refuses to say."""
+
+    uuid: str
+    label: str
+    used_bytes: int | None
+    total_bytes: int | None
+    holders: tuple[Holder, ...] | None
+    """The largest first."""
+    taken: bool = False
+    """Whether it is exclusive and held, so that a new process would get error 46."""
+
+    @property
+    def free_bytes(self) -> int | None:
+        return (
+            None
+            if self.used_bytes is None or self.total_bytes is None
+            else self.total_bytes - self.used_bytes
+        )
+
+
 class _Finding(NamedTuple):
     seen_at: float
     card_index: int
@@ -45,11 +71,12 @@ class _Finding(NamedTuple):
 
 
 class HealthMonitor:
-    """No method raises, and none waits longer than NVML's deadline. No thread runs between calls."""
+    """No method raises, and each has a deadline. No thread runs between calls, once NVML has started."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = dict(environ)
         self._watch: _Watch | None = None
+        self._started_late = False
 
     def start(self) -> None:
         """Call this before the tests: NVML keeps no Xids from before."""
@@ -58,24 +85,39 @@ class HealthMonitor:
             # Assigned here, so that an NVML that starts after its deadline is still put to use.
             self._watch = _Watch(Nvml(api), self._environ)
 
-        with suppress(NvmlUnavailable):
+        try:
             api = import_pynvml()
-            within_deadline(begin)
+            within_deadline(begin, _START_SECONDS)
+        except NvmlUnavailable as problem:
+            self._started_late = isinstance(problem, NvmlStuck)
 
     def examine(
         self, uuids: Iterable[str], error: GpuError | None, own_pids: Collection[int], since: float
     ) -> Health:
         """What happened since then on these cards; with none named, on all that the run can see."""
-        watch = self._watch
+        watch = self._await_watch()
         if watch is None:
-            return Health()
+            return Health(notes=("The card's health is unknown: NVML has not started.",) * self._started_late)
         out_of_memory = error is not None and error.category == "memory"
         try:
-            return within_deadline(lambda: watch.examine(uuids, since, own_pids if out_of_memory else None))
+            return within_deadline(
+                lambda: watch.examine(list(uuids), since, own_pids if out_of_memory else None)
+            )
         except NvmlStuck as problem:
             return Health(notes=(f"The card's health is unknown: {problem}.",))
         except NvmlUnavailable:
             return Health()
+
+    def memory(self, uuids: Iterable[str] = ()) -> tuple[CardMemory, ...]:
+        """These cards now; with none named, all that the run can see. Empty where NVML does not answer."""
+        if watch := self._await_watch():
+            with suppress(NvmlUnavailable):
+                return within_deadline(lambda: watch.read_memory(uuids))
+        return ()
+
+    def memory_at_start(self) -> tuple[CardMemory, ...]:
+        """Empty if NVML started late, when the tests may already have taken some."""
+        return self._watch.memory_at_start if self._watch and not self._started_late else ()
 
     def lost(self) -> str | None:
         """A sentence, if a card of this run is gone. Xids bear no time, so each call also dates new ones."""
@@ -91,6 +133,12 @@ class HealthMonitor:
         if watch is not None:
             with suppress(NvmlUnavailable):
                 within_deadline(watch.close)
+
+    def _await_watch(self) -> "_Watch | None":
+        """After a GPU error, the answer is worth waiting for."""
+        if self._watch is None and self._started_late:
+            wait_for_late_call()
+        return self._watch
 
 
 class _Watch:
@@ -111,16 +159,24 @@ class _Watch:
                 nvml.ask("nvmlDeviceRegisterEvents", device.handle, kind, self._events)
         self._damage = {device.index: read_damage(nvml, device.handle) for device in reachable}
         self._damage_read_at = time.monotonic()
+        self.memory_at_start = self.read_memory(())
 
-    def examine(self, uuids: Iterable[str], since: float, own_pids: Collection[int] | None) -> Health:
-        named = {d.index: d for uuid in uuids for d in self._devices if d.answers_to(uuid)}
-        self._ours.update(named)
-        devices = named or {device.index: device for device in self._visible}
+    def read_memory(self, uuids: Iterable[str]) -> tuple[CardMemory, ...]:
+        wanted = list(uuids)
+        return tuple(
+            self._read_memory(uuid, device.label, handle)
+            for device in self._choose(wanted).values()
+            for uuid, handle in device.memories.items()
+            if uuid in wanted or device.memories.keys().isdisjoint(wanted)
+        )
+
+    def examine(self, uuids: Sequence[str], since: float, own_pids: Collection[int] | None) -> Health:
+        devices = self._choose(uuids)
         self.poll(thorough=True)
         findings = [each for each in self._findings if each.card_index in devices and each.seen_at >= since]
         notes = list(dict.fromkeys(finding.text for finding in findings))
         if own_pids is not None:
-            notes += filter(None, (self._describe_memory(device, own_pids) for device in devices.values()))
+            notes += filter(None, (_describe_memory(card, own_pids) for card in self.read_memory(uuids)))
         if loss := self.describe_loss():
             notes.append(loss)
         return Health(bool(loss) or any(found.blames_card for found in findings), bool(loss), tuple(notes))
@@ -179,18 +235,29 @@ class _Watch:
     def _note(self, device: Device, text: str, blames_card: bool = True) -> None:
         self._findings.append(_Finding(time.time(), device.index, f"{device.label} {text}.", blames_card))
 
-    def _describe_memory(self, device: Device, own_pids: Collection[int]) -> str | None:
-        if device.handle is None:
-            return None
-        memory = self._nvml.ask("nvmlDeviceGetMemoryInfo", device.handle)
-        holders = read_holders(self._nvml, device.handle)
-        clauses = [f"had {gibibytes(memory.used)} of {gibibytes(memory.total)} in use"] if memory else []
-        if others := [holder for holder in holders or () if holder.pid not in own_pids]:
-            more = f" and {len(others) - _MOST_HOLDERS} more" if len(others) > _MOST_HOLDERS else ""
-            clauses.append(f"was shared with {', '.join(map(str, others[:_MOST_HOLDERS]))}{more}")
-        elif holders is not None:
-            clauses.append("listed no other process")
-        return f"After the failure, {device.label} {', and '.join(clauses)}." if clauses else None
+    def _choose(self, uuids: Iterable[str]) -> dict[int, Device]:
+        named = {d.index: d for uuid in uuids for d in self._devices if d.answers_to(uuid)}
+        self._ours.update(named)
+        return named or {device.index: device for device in self._visible}
+
+    def _read_memory(self, uuid: str, label: str, handle: Any) -> CardMemory:
+        memory = self._nvml.ask("nvmlDeviceGetMemoryInfo", handle)
+        holders = read_holders(self._nvml, handle)
+        taken = is_taken(self._nvml.ask("nvmlDeviceGetComputeMode", handle), holders or ())
+        used, total = (memory.total - memory.free, memory.total) if memory else (None, None)
+        return CardMemory(uuid, label, used, total, None if holders is None else tuple(holders), taken)
+
+
+def _describe_memory(card: CardMemory, own_pids: Collection[int]) -> str | None:
+    clauses = []
+    if card.used_bytes is not None and card.total_bytes:
+        clauses.append(f"had {gibibytes(card.used_bytes)} of {gibibytes(card.total_bytes)} in use")
+    if others := [holder for holder in card.holders or () if holder.pid not in own_pids]:
+        more = f" and {len(others) - _MOST_HOLDERS} more" if len(others) > _MOST_HOLDERS else ""
+        clauses.append(f"was shared with {', '.join(map(str, others[:_MOST_HOLDERS]))}{more}")
+    elif card.holders is not None:
+        clauses.append("listed no other process")
+    return f"After the failure, {card.label} {', and '.join(clauses)}." if clauses else None
 
 
 def _growth(before: int | None, now: int | None) -> int:

@@ -3,18 +3,23 @@
 import os
 import sys
 import threading
+import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import CDLL
 from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
 DEADLINE_SECONDS = 3.0
+# Without persistence mode, NVML takes seconds for each card that it wakes.
+PATIENT_SECONDS = 30.0
+PROHIBITED, EXCLUSIVE = 2, 3
 _UNCORRECTED, _SINCE_DRIVER_LOAD = 1, 0
 
 # A call that missed its deadline. It may hold NVML's lock, so no other is made until it returns.
 _stuck: threading.Thread | None = None
+_stuck_since = 0.0
 
 
 class NvmlUnavailable(Exception):
@@ -73,7 +78,7 @@ def import_pynvml() -> Any:
 
 def within_deadline(work: Callable[[], T], seconds: float = DEADLINE_SECONDS) -> T:
     """Run `work` on a thread that is gone on return, unless it is stuck. Raises only NvmlUnavailable."""
-    global _stuck
+    global _stuck, _stuck_since
     if _stuck and _stuck.is_alive():
         raise NvmlStuck("NVML is not answering")
     results: list[T] = []
@@ -94,10 +99,16 @@ def within_deadline(work: Callable[[], T], seconds: float = DEADLINE_SECONDS) ->
     if results:
         return results[0]
     if not failures:
-        _stuck = thread
+        _stuck, _stuck_since = thread, time.monotonic() - seconds
         raise NvmlStuck(f"NVML did not answer within {seconds:g} seconds")
     [failure] = failures
     raise failure if isinstance(failure, NvmlUnavailable) else NvmlUnavailable(f"NVML failed ({failure!r})")
+
+
+def wait_for_late_call() -> None:
+    """Give a call that has missed a short deadline the rest of the long one."""
+    if _stuck:
+        _stuck.join(max(0.0, _stuck_since + PATIENT_SECONDS - time.monotonic()))
 
 
 def consult(work: Callable[[Nvml], T], seconds: float = DEADLINE_SECONDS) -> T:
@@ -129,6 +140,8 @@ class Holder(NamedTuple):
     pid: int
     name: str | None
     memory_bytes: int | None
+    is_local: bool = False
+    """Whether a process here has that pid and uses CUDA. In a container, NVML may list the host's pids."""
 
     def __str__(self) -> str:
         name = f" ({self.name})" if self.name else ""
@@ -151,7 +164,10 @@ def read_holders(nvml: Nvml, handle: Any) -> list[Holder] | None:
     processes = nvml.ask("nvmlDeviceGetComputeRunningProcesses", handle)
     if processes is None:
         return None
-    holders = [Holder(each.pid, _program(nvml, each.pid), each.usedGpuMemory) for each in processes]
+    holders = [
+        Holder(each.pid, _program(nvml, each.pid), each.usedGpuMemory, _uses_cuda(each.pid))
+        for each in processes
+    ]
     return sorted(holders, key=lambda holder: -(holder.memory_bytes or 0))
 
 
@@ -163,3 +179,18 @@ def _program(nvml: Nvml, pid: int) -> str | None:
     """Only the program's name: a process can put its arguments, secrets and all, into its title."""
     words = (nvml.ask("nvmlSystemGetProcessName", pid) or "").split()
     return os.path.basename(words[0]) if words else None
+
+
+def _uses_cuda(pid: int) -> bool:
+    try:
+        with open(f"/proc/{pid}/maps", "rb") as maps:
+            return b"/libcuda.so" in maps.read()
+    except OSError:
+        return False
+
+
+def is_taken(mode: int | None, holders: Sequence[Holder]) -> bool:
+    """Whether an exclusive card would refuse a new process. An MPS server holds one in order to share it."""
+    return (
+        mode == EXCLUSIVE and bool(holders) and not any("mps-server" in (each.name or "") for each in holders)
+    )

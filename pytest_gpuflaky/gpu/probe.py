@@ -32,7 +32,22 @@ class Ruin(NamedTuple):
     code: int
     """The driver's error code."""
     uuid: str | None
-    """The card, where the driver can still say."""
+    """The card, where the driver can still say, and no other can have been at fault."""
+
+
+class CardUsage(NamedTuple):
+    uuid: str
+    used_bytes: int
+    """By every process on the card."""
+    total_bytes: int
+    live_bytes: int = 0
+    """By this process's tensors and arrays, as their frameworks count them."""
+    pooled_bytes: int = 0
+    """By those frameworks' pools, live or not."""
+
+    @property
+    def free_bytes(self) -> int:
+        return self.total_bytes - self.used_bytes
 
 
 class GpuUse(NamedTuple):
@@ -158,6 +173,11 @@ class ContextProbe:
         contexts = self._contexts or self._find_driver()
         return contexts.gpu_use() if contexts else GpuUse()
 
+    def read_memory(self, read_pools: Callable[[int], tuple[int, int]]) -> tuple[CardUsage, ...]:
+        """For the cards with a working context. `read_pools` gets each one's number while that is current."""
+        contexts = self._contexts or self._find_driver()
+        return contexts.read_memory(read_pools) if contexts else ()
+
     def _find_driver(self) -> "_Contexts | None":
         if self._count_loads:
             loads = self._count_loads()
@@ -180,7 +200,10 @@ class _Contexts:
         """That of the only card, once it is known."""
         self._devices = range(0)
         self._primaries: dict[int, int | None] = {}
+        self._created: int | None = None
+        """The latest context that was seen at work and is not a primary one."""
         self._used: set[int] = set()
+        self._uuid = cache(self._read_uuid)
         self._destroyed: Ruin | None = None
         self._number, self._context = c_int(), c_void_p()
         self._to_number, self._to_context = byref(self._number), byref(self._context)
@@ -195,7 +218,7 @@ class _Contexts:
         if not code:
             return None
         if not self._is_active(0):
-            return self._check_current(self._devices)
+            return self._check_current(known)
         return None if code in _NO_EVIDENCE else self._ruin(code, 0)
 
     def _check_all(self) -> Ruin | None:
@@ -213,13 +236,17 @@ class _Contexts:
                     continue
             elif self._is_active(device):
                 self._used.add(device)
-                code = self._synchronize_primary(device)
+                code = self._in_primary(device, self._synchronize)
             else:
                 continue
             if code not in _NO_EVIDENCE:
-                return self._ruin(code, device)
+                # A sticky error may show on every context, and waiting on the next card could hang.
+                later = [each for each in devices[device + 1 :] if self._is_active(each)]
+                self._used.update(later)
+                alone = code == _DESTROYED or not (later or (current and current == self._created))
+                return self._ruin(code, device) if alone else Ruin(code, None)
             current_is_primary |= self._primaries.get(device) == current
-        return self._check_current(devices) if current and not current_is_primary else None
+        return self._check_current(current) if current and not current_is_primary else None
 
     def cards(self) -> tuple[str, ...]:
         self.cards_with_context()
@@ -237,6 +264,23 @@ class _Contexts:
             return {*active}
         return {*active, self._current_device()}
 
+    def read_memory(self, read_pools: Callable[[int], tuple[int, int]]) -> tuple[CardUsage, ...]:
+        found = []
+
+        def read(device: int) -> int:
+            free, total = ctypes.c_size_t(), ctypes.c_size_t()
+            if not self._cuda.cuMemGetInfo_v2(byref(free), byref(total)):
+                uuid = self._uuid(device) or str(device)
+                found.append(CardUsage(uuid, total.value - free.value, total.value, *read_pools(device)))
+            return 0
+
+        if (current := self._current_device()) is not None:
+            read(current)
+        for device in range(self._count_cards()):
+            if device != current and self._is_active(device):
+                self._in_primary(device, partial(read, device))
+        return tuple(found)
+
     def _count_cards(self) -> int:
         return 0 if self._cuda.cuDeviceGetCount(self._to_number) else self._number.value
 
@@ -244,7 +288,7 @@ class _Contexts:
         failed = self._cuda.cuDevicePrimaryCtxGetState(device, self._to_flags, self._to_number)
         return not failed and bool(self._number.value)
 
-    def _synchronize_primary(self, device: int) -> int:
+    def _in_primary(self, device: int, work: Callable[[], int]) -> int:
         """Only for an active context: retaining any other would create it."""
         cuda = self._cuda
         code: int = cuda.cuDevicePrimaryCtxRetain(self._to_context, device)
@@ -257,7 +301,7 @@ class _Contexts:
             if code := cuda.cuCtxPushCurrent_v2(self._context):
                 return int(code)
             try:
-                return self._synchronize()
+                return work()
             finally:
                 cuda.cuCtxPopCurrent_v2(self._to_context)
         finally:
@@ -285,25 +329,41 @@ class _Contexts:
             return False
         return False
 
-    def _check_current(self, devices: range) -> Ruin | None:
+    def _check_current(self, current: int) -> Ruin | None:
         """The current context was made with cuCtxCreate, or is gone."""
         device = self._current_device()
         code = self._synchronize()
-        if code in _NO_EVIDENCE:
-            return None
-        if code == _DESTROYED and device is None:
-            return self._destroyed or self._judge_destroyed(devices)
-        return self._ruin(code, device)
+        if code == _DESTROYED:
+            return self._destroyed or self._judge_destroyed(current, device)
+        self._created = current
+        return None if code in _NO_EVIDENCE else self._ruin(code, device)
 
-    def _judge_destroyed(self, devices: range) -> Ruin | None:
-        """709 is also the answer after an orderly release or reset, which harms nobody."""
-        inactive = [device for device in devices if not self._is_active(device)]
-        if not inactive:
-            return self._ruin(_DESTROYED, None)
-        if _runtime_revives_context():
+    def _judge_destroyed(self, current: int, device: int | None) -> Ruin | None:
+        """709 also follows a primary context's orderly release or reset, which harms nobody."""
+        suspects = self._devices if device is None else [device]
+        inactive = [each for each in suspects if not self._is_active(each)]
+        known = [each for each in inactive if self._primaries.get(each) == current]
+        if not known and (not inactive or current == self._created):
+            return self._ruin(_DESTROYED, device)
+        held = (
+            None if _runtime_revives_context() else next(filter(self._is_still_held, known or inactive), None)
+        )
+        if held is not None:
+            return self._ruin(_DESTROYED, held)
+        if (
+            known
+            or len(inactive) == len(suspects)
+            or any(self._is_primary(each, current) for each in inactive)
+        ):
             return None
-        device = next(filter(self._is_still_held, inactive), None)
-        return None if device is None else self._ruin(_DESTROYED, device)
+        return self._ruin(_DESTROYED, None)
+
+    def _is_primary(self, device: int, context: int) -> bool:
+        """Only a retain tells its handle. That makes the context for a moment, so each card is asked once."""
+        if device not in self._primaries:
+            self._primaries[device] = None
+            self._in_primary(device, int)
+        return self._primaries[device] == context
 
     def _is_still_held(self, device: int) -> bool:
         """Whether some library still counts on this destroyed primary context."""
@@ -328,7 +388,7 @@ class _Contexts:
             self._destroyed = ruin
         return ruin
 
-    def _uuid(self, device: int) -> str | None:
+    def _read_uuid(self, device: int) -> str | None:
         read = getattr(self._cuda, "cuDeviceGetUuid_v2", None) or getattr(self._cuda, "cuDeviceGetUuid", None)
         buffer = ctypes.create_string_buffer(16)
         if read is None or read(buffer, device):

@@ -42,6 +42,8 @@ def current_rank(environ: Mapping[str, str]) -> Rank | None:
             continue
         if launcher.size == "SLURM_NTASKS" and number == 0 and _is_alone_in_slurm_job(environ):
             continue
+        if launcher.rank == "SLURM_PROCID" and number == 0 and _is_in_slurm_shell(environ):
+            continue
         return Rank(number, size, _launch_id(launcher, environ))
     return None
 
@@ -57,6 +59,19 @@ def _is_alone_in_slurm_job(environ: Mapping[str, str]) -> bool:
         return True
     step = _number(environ, "SLURM_STEP_ID")
     return "SLURM_JOB_ID" in environ and (step is None or step >= _FIRST_SPECIAL_STEP)
+
+
+def _is_in_slurm_shell(environ: Mapping[str, str]) -> bool:
+    """`srun --pty bash` gives its first task a shell. A step started from there inherits the variable too."""
+    if "SLURM_PTY_PORT" not in environ:
+        return False
+    task = f"/proc/{_number(environ, 'SLURM_TASK_PID')}"
+    try:
+        return os.readlink(f"{task}/exe").endswith("sh") and os.readlink(f"{task}/fd/0").startswith(
+            "/dev/pts"
+        )
+    except OSError:
+        return True
 
 
 def _launch_id(launcher: _Launcher, environ: Mapping[str, str]) -> str:

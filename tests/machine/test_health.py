@@ -138,3 +138,14 @@ def test_waits_for_a_stuck_nvml_once_and_resumes_when_it_answers(script):
     assert first == "The card's health is unknown: NVML did not answer within 3 seconds."
     assert second == "The card's health is unknown: NVML is not answering."
     assert (lost, recovered) == (None, True)
+
+
+def test_the_tests_go_ahead_of_a_slow_nvml_and_an_error_waits_for_it(script):
+    code = """
+        state("stuck.-1"), state("xid.0", 79)
+        monitor.start()
+        early = monitor.lost()
+        Path(os.environ["SIMGPU_DIR"], "stuck.-1").unlink()
+        print((early, examine()[:2], monitor.memory_at_start()))
+    """
+    assert script(MONITOR, code) == (None, (True, True), ())

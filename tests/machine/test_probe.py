@@ -139,14 +139,49 @@ def test_covers_a_current_context_that_is_not_primary(on_driver):
     assert on_driver(code, SIMGPU_COUNT=2) == (None, (700, GPU_1), False)
 
 
-def test_finds_a_context_that_another_thread_destroyed(on_driver):
+@pytest.mark.parametrize("cards", [1, 2])
+def test_finds_a_context_that_another_thread_destroyed(on_driver, cards):
     code = """
         gpu.run()
         context = made(cuda.cuCtxCreate_v2, 0, 0)
         on_thread(lambda: cuda.cuCtxDestroy_v2(context))
         print(check())
     """
-    assert on_driver(code) == (709, None)
+    assert on_driver(code, SIMGPU_COUNT=cards) == (709, None)
+
+
+def test_knows_a_destroyed_context_again_where_no_primary_one_is_active(on_driver):
+    code = """
+        cuda.cuInit(0)
+        context = made(cuda.cuCtxCreate_v2, 0, 0)
+        healthy = check()
+        on_thread(lambda: cuda.cuCtxDestroy_v2(context))
+        print((healthy, check()))
+    """
+    assert on_driver(code, SIMGPU_COUNT=2) == (None, (709, None))
+
+
+@pytest.mark.parametrize(("seen_before", "contexts_made"), [(True, 1), (False, 2)])
+def test_an_orderly_release_of_a_second_card_is_no_ruin(on_driver, suite, seen_before, contexts_made):
+    code = f"""
+        gpu.run()
+        use_primary(1)
+        if {seen_before}:
+            check()
+        cuda.cuDevicePrimaryCtxRelease_v2(1)
+        print((check(), check(), is_active(1)))
+    """
+    assert on_driver(code, SIMGPU_COUNT=3) == (None, None, False)
+    assert len((suite.gpu_state / "context.1").read_text().split()) == contexts_made
+
+
+def test_names_no_card_for_an_error_that_may_have_spread_from_another(on_driver):
+    code = """
+        gpu.run()
+        use_primary(1), launch("fault_719"), cuda.cuCtxSynchronize()
+        print((check(), probe.cards_in_use()))
+    """
+    assert on_driver(code, SIMGPU_COUNT=3, SIMGPU_PROCESS_WIDE=1) == ((719, None), (GPU_0, GPU_1))
 
 
 def test_an_orderly_release_is_no_ruin(on_driver, suite):
@@ -251,6 +286,7 @@ def test_the_plugins_first_imports_are_light(script):
         import sys
         before = set(sys.modules)
         import pytest_gpuflaky.gpu.blocking, pytest_gpuflaky.gpu.probe, pytest_gpuflaky.gpu.ranks
+        import pytest_gpuflaky.gpu.accelerator, pytest_gpuflaky.gpu.memory
         print(sorted(set(sys.modules) - before))
     """
     assert not {"pynvml", "hashlib", "subprocess", "dataclasses", "pydantic"} & set(script(code))

@@ -1,4 +1,6 @@
+import os
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -29,6 +31,9 @@ def variables(text):
         ("SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_NTASKS=8", None),
         ("SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=8", None),
         ("SLURM_JOB_ID=7 SLURM_STEP_ID=4294967290 SLURM_PROCID=0 SLURM_NTASKS=8", None),
+        ("SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=8 SLURM_PTY_PORT=1", None),
+        ("SLURM_JOB_ID=7 SLURM_STEP_ID=1 SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=8 SLURM_PTY_PORT=1", (3, 8)),
+        ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=8 SLURM_PTY_PORT=1 RANK=0 WORLD_SIZE=2", (0, 2)),
         ("SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 RANK=5 WORLD_SIZE=16", (5, 16)),
         ("OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 RANK=0 WORLD_SIZE=1", (1, 2)),
     ],
@@ -36,6 +41,20 @@ def variables(text):
 def test_recognises_the_launcher(environment, expected):
     rank = current_rank(variables(environment))
     assert (rank and rank[:2]) == expected
+
+
+@pytest.mark.parametrize(
+    ("program", "on_terminal", "is_rank"), [("sh", True, False), ("sh", False, True), ("cat", True, True)]
+)
+def test_a_step_started_from_slurms_shell_has_ranks(program, on_terminal, is_rank):
+    ends = os.openpty() if on_terminal else os.pipe()[::-1]
+    with subprocess.Popen(program, stdin=ends[1], stderr=subprocess.DEVNULL) as task:
+        environment = f"SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=8 SLURM_PTY_PORT=1 SLURM_TASK_PID={task.pid}"
+        rank = current_rank(variables(environment))
+        task.kill()
+    for end in ends:
+        os.close(end)
+    assert (rank is not None) == is_rank
 
 
 @pytest.mark.parametrize(
