@@ -44,9 +44,9 @@ class Tracker:
 
     def status(self, issue: IssueId) -> IssueStatus:
         response = self._client.get(f"{self._issues_of(issue.project)}/{issue.number}")
-        if response.status_code in _MISSING:
-            return _MISSING[response.status_code]
-        if response.status_code in (301, 308):
+        if response.status in _MISSING:
+            return _MISSING[response.status]
+        if response.status in (301, 308):
             return _MOVED_OUT_OF_SIGHT
         found = self._client.json_of(response, dict)
         if found.get("state") not in ("open", "opened", "closed"):

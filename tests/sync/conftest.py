@@ -25,6 +25,7 @@ class Request:
     query: dict
     authorization: str | None
     content: dict | None
+    proxy_authorization: str | None
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -36,6 +37,7 @@ class Handler(BaseHTTPRequestHandler):
             dict(parse_qsl(url.query)),
             self.headers.get("Authorization"),
             json.loads(body or "null"),
+            self.headers.get("Proxy-Authorization"),
         )
         self.server.requests.append(request)
         answer = self.server.intercept(request) or self.server.answer(request)

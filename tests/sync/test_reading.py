@@ -1,9 +1,8 @@
 import json
 
-import httpx
 import pytest
 
-from pytest_gpuflaky.sync.client import throttled_for
+from pytest_gpuflaky.sync.client import Response, throttled_for
 
 only_github = pytest.mark.parametrize("tracker", ["github"], indirect=True)
 only_gitlab = pytest.mark.parametrize("tracker", ["gitlab"], indirect=True)
@@ -98,7 +97,7 @@ def test_rate_limits_and_hiccups_are_waited_out(tracker, registry, sync, waits):
     ],
 )
 def test_how_long_to_wait(status, headers, text, seconds):
-    assert throttled_for(httpx.Response(status, headers=headers, text=text), now=10) == seconds
+    assert throttled_for(Response(status, headers=headers, text=text), now=10) == seconds
 
 
 @only_github
