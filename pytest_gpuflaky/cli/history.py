@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from pytest_gpuflaky.cli.project import (
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.quarantine.values import utc_today
 from pytest_gpuflaky.records.git_branch import GitError, Transfer, open_branch, pull, push
+from pytest_gpuflaky.records.writing import first_name_kept
 from pytest_gpuflaky.report.evidence import needed_for_release
 from pytest_gpuflaky.report.findings import counted
 from pytest_gpuflaky.settings import Settings
@@ -57,9 +57,7 @@ def push_command(
     folder = _folder(settings)
     failure = f"Nothing was pushed, and the records stay in {folder} for the next push"
     with _explained(failure, "push to"), open_branch(settings.root, remote, name, to_push=True) as branch:
-        cutoff = (
-            date.fromordinal(max(1, today.toordinal() - settings.history_days)).isoformat().replace("-", "")
-        )
+        cutoff = first_name_kept(settings.history_days, today)
         done = push(branch, folder, cutoff, lambda old: needed_for_release(old, settings.registry, today))
     dropped = f" Dropped {counted(done.dropped, 'old record')}." if done.dropped else ""
     summary = f"Pushed {counted(done.copied, 'record')} to {branch}, which holds {done.on_branch:,}.{dropped}"

@@ -30,13 +30,13 @@ class Publishing:
     def publish(self, record: RunRecord, environ: Mapping[str, str] | None = None) -> None:
         """Call this after pytest has written its JUnit file, and before its terminal summary."""
         redactor = Redactor(self._environ, os.environ, environ or {})
-        record = redactor.record(record)
+        record = self._with_standings(redactor.record(record))
         self._amend_junit(record)
         self._write_job_summary(record)
         self._keep_history(record)
         self._write_json(self._with_problems(record))
         self._record = record = self._with_problems(record)
-        if not (record.tests or record.notices):
+        if not _has_news(record):
             return
         if self._summary_follows(record):
             self._config.pluginmanager.register(self, "gpuflaky-publishing")
@@ -61,6 +61,15 @@ class Publishing:
         except Exception as error:  # Even a bug here must not cost the run its result.
             reason = getattr(error, "strerror", None) or error
             self._problems.append(Notice(f"Could not {task}: {reason}.{cure}"))
+
+    def _with_standings(self, record: RunRecord) -> RunRecord:
+        folder = self._settings.history
+        if record.failures and folder is not None and os.path.isdir(folder):
+            from pytest_gpuflaky.report.standing import judge_failures
+
+            with self._trying(f"compare the failures with the history in {folder}"):
+                return judge_failures(record, folder)
+        return record
 
     def _keep_history(self, record: RunRecord) -> None:
         folder = self._settings.history
@@ -102,7 +111,7 @@ class Publishing:
 
     def _write_job_summary(self, record: RunRecord) -> None:
         path = self._environ.get("GITHUB_STEP_SUMMARY")
-        if not path or not (record.tests or record.notices):
+        if not path or not _has_news(record):
             return
         from pytest_gpuflaky.report.findings import findings_in
         from pytest_gpuflaky.report.github import append_summary
@@ -120,14 +129,19 @@ class Publishing:
         found = findings.findings_in(record.tests)
         verbose = getattr(self._config.option, "verbose", 0) > 0
         lines = terminal.section_lines(record, found, self._registry_argument(), verbose)
+        standings = terminal.standing_lines(record, verbose)
         if not in_full:
-            lines = terminal.notice_lines(record)
-        if lines:
-            rank = "" if record.rank is None else f", rank {record.rank}"
-            title = f"GPU summary{rank}" + (f": {findings.tally(found)}" if found else "")
-            reporter.write_sep("=", title, cyan=True, bold=True)
-        for text, colour in lines:
-            reporter.write_line(text, **({colour: True} if colour else {}))
+            lines, standings = terminal.notice_lines(record), []
+        rank = "" if record.rank is None else f", rank {record.rank}"
+        verdicts = findings.tally(each.heading for each in found)
+        for title, section in (
+            (f"GPU summary{rank}" + f": {verdicts}" * bool(found), lines),
+            (f"Is this failure mine? {findings.tally(each.standing for each in record.failures)}", standings),
+        ):
+            if section:
+                reporter.write_sep("=", title, cyan=True, bold=True)
+            for text, colour in section:
+                reporter.write_line(text, **({colour: True} if colour else {}))
         if self._environ.get("GITHUB_ACTIONS", "").lower() == "true":
             from pytest_gpuflaky.report.github import annotations
 
@@ -141,3 +155,7 @@ class Publishing:
         """The registry, if it was chosen in a way that `gpuflaky add` might not see."""
         chosen = self._config.getoption("gpuflaky_registry", None) or self._environ.get("GPUFLAKY_REGISTRY")
         return str(self._settings.registry) if chosen else None
+
+
+def _has_news(record: RunRecord) -> bool:
+    return bool(record.tests or record.notices or any(failure.grounds for failure in record.failures))

@@ -19,7 +19,7 @@ from urllib.parse import unquote
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.records.history import read_record
 from pytest_gpuflaky.records.redaction import MASK, redact
-from pytest_gpuflaky.records.writing import RECORD_NAME, _ignore_in_git, write_atomically
+from pytest_gpuflaky.records.writing import RECORD_NAME, prepare_history, write_atomically
 
 MAX_RECORDS = 20_000
 # GitHub refuses a whole push for one file of twice this size.
@@ -70,8 +70,7 @@ def pull(branch: "Branch", folder: Path) -> Transfer:
             transfer.problems[path.name] = str(error).replace(str(path), f"{branch.name}:{path.name}")
         else:
             if not transfer.copied:
-                folder.mkdir(parents=True, exist_ok=True)
-                _ignore_in_git(folder)
+                prepare_history(folder)
             write_atomically(folder / path.name, path.read_bytes())
             transfer.copied += 1
         path.unlink()

@@ -3,6 +3,7 @@
 import codecs
 import functools
 import json
+import mmap
 import re
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime, timezone
@@ -75,6 +76,16 @@ def read_record(path: Path) -> RunRecord:
         if len(process.nodeids) != len(process.outcomes) or not set(process.outcomes) <= _LETTERS:
             raise InputError(_no_record(path, "processes", "expected one outcome letter for each node id"))
     return record
+
+
+def skim_record(path: Path) -> tuple[int, bytes]:
+    """A record's size, and its text without the order of its tests, which is most of it and stays unread."""
+    try:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            start, end = text.find(b'"processes":'), text.rfind(b'"notices":')
+            return len(text), text[:start] + text[end:] if 0 < start < end else b""
+    except (OSError, ValueError):  # Reading it in full will say what is wrong.
+        return 0, b""
 
 
 def record_schema() -> dict[str, Any]:

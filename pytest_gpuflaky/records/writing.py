@@ -32,8 +32,7 @@ def write_record(record: RunRecord, path: Path) -> None:
 
 def store_record(record: RunRecord, folder: Path) -> Path:
     """Add a record to a history, under a name that no other run, shard or rank will use."""
-    folder.mkdir(parents=True, exist_ok=True)
-    _ignore_in_git(folder)
+    prepare_history(folder)
     run = re.sub(r"[^\w-]", "_", record.run_id, flags=re.ASCII)
     rank = "" if record.rank is None else f"-rank{record.rank}"
     path = folder / f"{parse_time(record.started_at):{TIME_IN_NAME}}-{run}{rank}.json"
@@ -50,7 +49,8 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _ignore_in_git(folder: Path) -> None:
+def prepare_history(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
     ignore = folder / ".gitignore"
     if ignore.exists():
         return
@@ -59,12 +59,17 @@ def _ignore_in_git(folder: Path) -> None:
         ignore.write_text("# Run records of pytest-gpuflaky.\n*\n", encoding="utf-8")
 
 
+def first_name_kept(days: int, today: date) -> str:
+    """Records of more than `days` ago have names that sort before this."""
+    return date.fromordinal(max(1, today.toordinal() - days)).isoformat().replace("-", "")
+
+
 def prune(folder: Path, days: int, today: date, still_needed: Callable[[list[Path]], set[Path]]) -> None:
     """Delete the records of more than `days` ago, except those that `still_needed` picks from them.
 
     Only names that `store_record` makes are touched. They carry the date, because copying resets mtimes.
     """
-    cutoff = date.fromordinal(max(1, today.toordinal() - days)).isoformat().replace("-", "")
+    cutoff = first_name_kept(days, today)
     names = os.listdir(folder)
     for name in filter(DRAFT_NAME.fullmatch, names):
         _delete_if_abandoned(folder / name)

@@ -25,7 +25,7 @@ Kind = Literal[
 """A verdict, or one of three cases that have none.
 
 `crashed`: a process was lost with no GPU error. `excused`: a quarantined test failed as expected.
-`noted`: the error decided nothing, as behind a skip.
+`noted`: the error decided nothing, as behind a skip, or a rank failed with no GPU error.
 """
 KINDS: tuple[Kind, ...] = get_args(Kind)
 """Most urgent first."""
@@ -41,6 +41,10 @@ class Finding:
     @property
     def error(self) -> GpuError | None:
         return self.witness.error
+
+    @property
+    def heading(self) -> str:
+        return "rank-failure" if self.kind == "noted" and not self.error else self.kind
 
     @property
     def label(self) -> str:
@@ -84,17 +88,63 @@ class Finding:
         if len(attempts) < 2:
             return ""
         plain, blocking = ([a for a in attempts if a.launch_blocking == wanted] for wanted in (False, True))
-        groups = (
+        groups = [
             (plain, "without blocking launches"),
             (blocking, "with them" if plain else "with blocking launches"),
-        )
+        ]
+        if self.kind == "victim":
+            after = [a for a in attempts if a.rung == "first" or a.replayed]
+            alone = [a for a in attempts if a.rung != "first" and not a.replayed]
+            groups = [(after, "after earlier tests"), (alone, "alone")]
         verb = "ruined the context in" if self.kind == "polluter" else "failed"
         return f"{verb} " + ", ".join(
             f"{sum(map(went_wrong, group))} of {len(group)} {words}" for group, words in groups if group
         )
 
     @property
+    def is_out_of_memory(self) -> bool:
+        return self.error is not None and self.error.category == "memory"
+
+    @property
+    def spoken(self) -> Attempt | None:
+        """An attempt whose error came from a child process or a log file."""
+        return next((each for each in (self.witness, *self.test.attempts) if each.speaker), None)
+
+    @property
+    def facts(self) -> list[tuple[str, str]]:
+        """What is known of the failure, each under a short label."""
+        test, spoken = self.test, self.spoken
+        kernel = next((a.error.kernel for a in test.attempts if a.error and a.error.kernel), None)
+        line = self.blamed if self.kind != "environment" else None
+        facts = [
+            *(("culprit", culprit) for culprit in test.culprits),
+            ("attempts", self.counts),
+            ("replay", _replay_words(test)),
+            ("error", self.error and self.error.label),
+            ("kernel", kernel),
+            ("said by", spoken and spoken.speaker),
+            ("blamed" if self.is_exact else "surfaced", line and place(line)),
+            *_rank_facts(test),
+            *(("card", note) for note in self.health),
+            ("worker", test.worker and " on ".join(filter(None, (test.worker, test.host)))),
+        ]
+        return [(label, text) for label, text in facts if text]
+
+    @property
     def meaning(self) -> str:
+        if self.kind == "victim" and self.is_out_of_memory:
+            return "It ran out of GPU memory that earlier tests had kept"
+        if self.kind == "environment":
+            lack = (
+                "Something else held the GPU's memory" if self.is_out_of_memory else "It found no usable GPU"
+            )
+            return f"{lack}, so the test is not at fault" + ". It passed on retry" * (
+                self.test.outcome == "passed"
+            )
+        if self.kind == "noted" and not self.error:
+            return "It failed on a rank with no GPU error, so it was not retried"
+        if self.kind == "noted" and self.spoken and self.test.outcome == "passed":
+            return "It passed, although another process reported a GPU error meanwhile"
         if self.is_likely_bug:
             return "It passed on retry, but this is a memory-safety fault, so it is likely a real bug"
         if self.kind == "crashed":
@@ -112,7 +162,18 @@ class Finding:
         if self.kind == "flaky":
             if self.test.issue:
                 return f"Follow it up in {self.test.issue}"
-            return "File an issue. Then quarantine the test, with the issue's number or link for ISSUE:"
+            return "If it comes back, file an issue and quarantine it, with its number or link for ISSUE:"
+        if self.kind == "victim":
+            if not self.test.culprits:
+                return f"No culprit was named in time. To find it: {diagnose}"
+            cure = "free the memory" if self.is_out_of_memory else "undo what they leave behind"
+            return f"Mend the culprits, not this test: make them {cure}"
+        if self.kind == "environment":
+            if self.is_out_of_memory:
+                return "Give the run a card to itself, or more time to wait for one with --gpuflaky-wait"
+            return "Check the machine: gpuflaky doctor"
+        if self.kind == "noted" and self.spoken and self.test.outcome == "passed":
+            return "Unless the test provokes that error, make it check how its child processes end"
         if self.kind == "broken":
             place = "at the blamed line" if self.blamed else "that the command above reproduces"
             return f"Fix the fault {place}. To dig deeper: {diagnose}"
@@ -144,7 +205,6 @@ _MEANINGS = {
     "race": "It passes only with blocking launches, so a stream synchronisation is probably missing",
     "inconclusive": "Nothing shows whether this is a flake or a bug, so it stays failed",
     "hardware": "The card is at fault, not the test",
-    "environment": "The machine had no GPU, or no room on it, for this test",
     "victim": "It passes alone, but fails after the tests that ran before it",
     "excused": "It is in quarantine, which excuses this failure",
     "flaky": "It passed on retry in a fresh process",
@@ -179,14 +239,43 @@ def _kind_without_verdict(test: TestRecord, witness: Attempt) -> Kind:
     return "crashed" if test.outcome == "failed" and not witness.error else "noted"
 
 
+def _rank_failure(test: TestRecord) -> Finding | None:
+    """No GPU incident, but pytest's own report does not say where it happened."""
+    failed = _on_a_rank(test)
+    return Finding(test, "noted", failed) if failed and test.outcome == "failed" else None
+
+
+def _on_a_rank(test: TestRecord) -> Attempt | None:
+    return next((attempt for attempt in test.attempts if attempt.rank is not None), None)
+
+
+def _rank_facts(test: TestRecord) -> list[tuple[str, str]]:
+    first = _on_a_rank(test)
+    if first is None:
+        return []
+    where = [
+        f"{first.rank} failed first",
+        first.host and f"on {first.host}",
+        first.gpu and f"card {first.gpu}",
+    ]
+    return [("rank", ", ".join(filter(None, where))), ("others", first.other_ranks)]
+
+
+def _replay_words(test: TestRecord) -> str:
+    if not (test.replayed or test.not_replayed):
+        return ""
+    words = f"{counted(test.replayed, 'earlier test was', 'earlier tests were')} replayed"
+    return words + f", {counted(test.not_replayed, 'was', 'were')} not" * bool(test.not_replayed)
+
+
 def findings_in(tests: Iterable[TestRecord]) -> list[Finding]:
     """Most urgent first, and otherwise in the order of the run."""
-    findings = filter(None, map(finding_for, tests))
+    findings = filter(None, (finding_for(test) or _rank_failure(test) for test in tests))
     return sorted(findings, key=lambda found: (KINDS.index(found.kind), not found.is_likely_bug))
 
 
-def tally(findings: Iterable[Finding]) -> str:
-    return ", ".join(f"{count} {kind}" for kind, count in Counter(found.kind for found in findings).items())
+def tally(words: Iterable[str]) -> str:
+    return ", ".join(f"{count} {word}" for word, count in Counter(words).items())
 
 
 def went_wrong(attempt: Attempt) -> bool:

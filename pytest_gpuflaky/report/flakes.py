@@ -50,14 +50,14 @@ class Flake:
     proofs: frozenset[Proof]
     signatures: tuple[str, ...]
     """The ways in which it flakes, latest last. An empty one stands for a failure that 0.1.0 recorded."""
-    first_failed: str
-    last_failed: str
+    failed_at: frozenset[str]
+    """The `started_at` of those runs."""
     rate: Rate
     passes_since: int
-    by_model: dict[str, Rate]
-    by_driver: dict[str, Rate]
     model: str | None
     """The one GPU model on which it fails, where chance does not explain that."""
+    spared_models: frozenset[str]
+    """Those on which it has run, and always passed."""
     misses: tuple[float, ...]
     """The latest, oldest first."""
     branches: frozenset[str | None]
@@ -142,16 +142,18 @@ class FlakeTally:
         return name == self._default_branch if self._default_branch else name in _USUAL_DEFAULTS
 
     def default_branch_runs(self) -> int:
-        return (
-            sum(runs for branch, runs in self._on_branch.items() if self.is_default(branch)) & ~self._edited
-        )
+        named = _union(runs for branch, runs in self._on_branch.items() if self.is_default(branch))
+        return named & ~self._edited
 
-    def streak(self, nodeid: str, signature: str, where: Environment, on_default: bool) -> int:
-        """How many of the test's latest runs failed this way, on the default branch or on that of `where`."""
-        ways, machine = self._ways.get(nodeid, {}), Machine.of(where)
-        runs = self.default_branch_runs() if on_default else self._on_branch.get(where.branch, 0)
+    def branch_runs(self, branch: str | None) -> int:
+        return self._on_branch.get(branch, 0)
+
+    def streak(self, nodeid: str, signature: str, machine: Machine, runs: int) -> int:
+        """How many times in a row the test has failed this way, at the end of these runs."""
+        ways = self._ways.get(nodeid, {})
+        failed = _union(ways[each].failed for each in (signature, "") if each in ways)
         runs &= self._passed(nodeid) | _union(way.failed for way in ways.values())
-        if not runs:
+        if not runs & failed:
             return 0
         # Of the machines that have run it lately, the most like this one speak.
         newest = parse_time(self._latest(runs).started_at)
@@ -162,7 +164,6 @@ class FlakeTally:
                 and (newest - parse_time(self._latest(alike).started_at)).total_seconds() < RECENT_SECONDS
             ):
                 break
-        failed = _union(ways[each].failed for each in (signature, "") if each in ways)
         return (alike >> (alike & ~failed).bit_length()).bit_count()
 
     def _run_number(self, record: RunRecord, machine: Machine) -> int:
@@ -255,14 +256,16 @@ class FlakeTally:
     def _passed(self, nodeid: str) -> int:
         if self._passes is None:
             # The table of tests by runs is filled and turned in C: it can have ten million cells.
-            nodeids = list(self._ways if self._only is None else self._only)
+            nodeids = list(self._ways)
             hashes = list(map(hash, nodeids))
             rows = (memoryview(run.passed).cast("q") for run in reversed(self._runs))
             found = map(set(hashes).intersection, rows)
             table = b"".join(bytes(map(row.__contains__, hashes)) for row in found).translate(_DIGITS)
             self._passes = {each: int(table[n :: len(hashes)] or "0", 2) for n, each in enumerate(nodeids)}
         # A test has not passed if it failed on another rank.
-        return self._passes[nodeid] & ~_union(way.failed for way in self._ways.get(nodeid, {}).values())
+        return self._passes.get(nodeid, 0) & ~_union(
+            way.failed for way in self._ways.get(nodeid, {}).values()
+        )
 
     def _flake(self, nodeid: str) -> Flake | None:
         counts = ~(self._blameless.get(nodeid, 0) | self._outages)
@@ -322,18 +325,12 @@ class FlakeTally:
             way.failed & ~self._edited | _union(way.recovered.values()) for way in ways.values()
         )
         ran = failed | passed
-        models, drivers = defaultdict[str, int](int), defaultdict[str, int](int)
+        models = defaultdict[str, int](int)
         for machine, runs in self._on_machine.items():
-            models[machine.model] |= runs
-            drivers[machine.driver] |= runs
-        by_model, by_driver = (
-            {
-                name: Rate((runs & failed).bit_count(), (runs & ran).bit_count())
-                for name, runs in group.items()
-                if runs & ran
-            }
-            for group in (models, drivers)
-        )
+            models[machine.model] |= runs & ran
+        by_model = {
+            model: Rate((runs & failed).bit_count(), runs.bit_count()) for model, runs in models.items()
+        }
         rate, shown = Rate(failed.bit_count(), ran.bit_count()), _union(proven.values())
         misses = sorted(miss for way in ways.values() for miss in way.misses if failed >> miss[0] & 1)
         return Flake(
@@ -341,13 +338,13 @@ class FlakeTally:
             kind=next((way.kind for way in reversed(ways.values()) if way.kind != "other"), "other"),
             proofs=frozenset(proven),
             signatures=tuple(ways),
-            first_failed=self._latest(failed & -failed).started_at,
-            last_failed=self._latest(failed).started_at,
+            failed_at=frozenset(self._runs[number].started_at for number in _numbers(failed)),
             rate=rate,
             passes_since=(ran >> failed.bit_length()).bit_count(),
-            by_model=by_model,
-            by_driver=by_driver,
             model=_explaining(by_model, rate),
+            spared_models=frozenset(
+                model for model, each in by_model.items() if each.runs > each.failures == 0
+            ),
             misses=tuple(miss for _, miss in misses),
             branches=frozenset(branch for branch, runs in self._on_branch.items() if runs & shown),
         )

@@ -18,7 +18,7 @@ from pytest_gpuflaky.report.document import (
     as_markdown,
     issue_link,
 )
-from pytest_gpuflaky.report.findings import Finding, counted, place, tally
+from pytest_gpuflaky.report.findings import Finding, counted, tally
 from pytest_gpuflaky.report.terminal import run_totals
 from pytest_gpuflaky.text import annotation, printable, shorten
 
@@ -28,6 +28,7 @@ ANNOTATIONS_A_LEVEL = 10
 TABLE_ROWS = 100
 CELL_CHARACTERS = 300
 TRACEBACK_CHARACTERS = 6000
+_CODE_FACTS = ("culprit", "kernel", "blamed", "surfaced")
 
 
 def append_summary(path: Path, record: RunRecord, findings: list[Finding]) -> None:
@@ -52,7 +53,13 @@ def job_summary(record: RunRecord, findings: list[Finding], room_bytes: int) -> 
 
 def _summary_parts(record: RunRecord, findings: list[Finding]) -> Iterator[list[Block]]:
     rank = "" if record.rank is None else f" (rank {record.rank})"
-    yield [Heading([f"GPU tests{rank}: {tally(findings) or 'no errors'}"])]
+    judged = [failure for failure in record.failures if failure.grounds]
+    if judged:
+        rows: list[list[Span]] = [[each.standing, _cell(each.nodeid), each.grounds] for each in judged]
+        title = f"Is this failure mine?{rank} {tally(each.standing for each in judged)}"
+        yield [Heading([title]), *_table(["Standing", "Test", "Why"], rows)]
+    if record.tests or record.notices:
+        yield [Heading([f"GPU tests{rank}: {tally(found.heading for found in findings) or 'no errors'}"])]
     for notice in record.notices:
         yield [Paragraph([f"{notice.level.capitalize()}:", notice.text])]
     if findings:
@@ -76,7 +83,7 @@ def _table(columns: list[str], rows: list[list[Span]]) -> list[Block]:
 
 def _finding_row(finding: Finding) -> list[Span]:
     label = finding.error.label if finding.error else ""
-    return [finding.kind, _cell(finding.test.nodeid), finding.test.outcome, _cell(label)]
+    return [finding.heading, _cell(finding.test.nodeid), finding.test.outcome, _cell(label)]
 
 
 def _cell(text: str) -> Code:
@@ -84,18 +91,19 @@ def _cell(text: str) -> Code:
 
 
 def _details(finding: Finding) -> Iterator[Block]:
-    yield Heading([f"{finding.kind}:", _cell(finding.test.nodeid)], 3)
+    yield Heading([f"{finding.heading}:", _cell(finding.test.nodeid)], 3)
     yield Paragraph([finding.explanation])
-    facts: list[list[Span]] = [["Card:", note] for note in finding.health]
-    if finding.blamed:
-        facts.append(["Blamed:" if finding.is_exact else "Surfaced:", Code(place(finding.blamed))])
-    if finding.counts:
-        facts.append(["Attempts:", finding.counts])
+    facts: list[list[Span]] = [
+        [f"{label.capitalize()}:", _cell(text) if label in _CODE_FACTS else text]
+        for label, text in finding.facts
+    ]
     if finding.next_step:
         facts.append(["Next:", finding.next_step, Code(finding.add_command() or "")])
     yield Bullets(facts)
     if finding.test.reproduce:
         yield Listing(finding.test.reproduce)
+    if finding.spoken and finding.spoken.quotation:
+        yield Listing(shorten(finding.spoken.quotation, TRACEBACK_CHARACTERS), "What that process printed")
     if finding.witness.traceback:
         caption = "Traceback with blocking launches" if finding.is_exact else "Traceback"
         yield Listing(shorten(finding.witness.traceback, TRACEBACK_CHARACTERS), caption)
@@ -109,9 +117,10 @@ def annotations(record: RunRecord, findings: list[Finding], root: Path, workspac
             by_level["error"].append(annotation("error", notice.text, title="pytest-gpuflaky"))
     groups: dict[object, list[Finding]] = defaultdict(list)
     for found in findings:
-        if found.kind not in ("excused", "noted"):
-            where = found.blamed or found.test.location or found.test.nodeid
-            groups[found.kind, found.test.outcome, found.error and found.error.label, where].append(found)
+        if found.heading not in ("excused", "noted"):
+            # One machine fails tests all over the suite.
+            where = found.kind == "environment" or found.blamed or found.test.location or found.test.nodeid
+            groups[found.kind, found.test.outcome, found.label, where, found.test.culprits].append(found)
     for first, *others in groups.values():
         level = "error" if first.test.outcome == "failed" else "warning"
         by_level[level].append(_annotate(level, first, len(others), root, workspace))
@@ -127,9 +136,9 @@ def _annotate(level: str, finding: Finding, others: int, root: Path, workspace: 
     lines = [
         test.nodeid + (f" and {counted(others, 'other test')}" if others else ""),
         finding.explanation,
-        finding.counts and f"Attempts: {finding.counts}",
+        *(f"{label.capitalize()}: {text}" for label, text in finding.facts if label != "error"),
         test.reproduce and f"Reproduce: {test.reproduce}",
-        f"Next: {finding.next_step}",
+        finding.next_step and f"Next: {finding.next_step}",
         finding.add_command(),
     ]
     position: dict[str, object] = {}
@@ -139,5 +148,5 @@ def _annotate(level: str, finding: Finding, others: int, root: Path, workspace: 
         if path.is_relative_to(top):
             position = {"file": path.relative_to(top).as_posix(), "line": source.line}
             break
-    title = f"GPU {finding.kind}" + (f": {finding.error.label}" if finding.error else "")
+    title = f"GPU {finding.heading}" + (f": {finding.error.label}" if finding.error else "")
     return annotation(level, "\n".join(filter(None, lines)), **position, title=shorten(title, 200))

@@ -1,5 +1,6 @@
 """Add verdicts and earlier attempts to the JUnit file that pytest wrote."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -8,12 +9,22 @@ from xml.etree.ElementTree import Element, SubElement
 
 from pytest_gpuflaky.records.model import Attempt, TestRecord
 from pytest_gpuflaky.records.writing import write_atomically
-from pytest_gpuflaky.report.findings import finding_for
+from pytest_gpuflaky.report.findings import findings_in
 from pytest_gpuflaky.text import printable, printable_block
 
 Identity = tuple[str, str]
 """A test case's `classname` and `name`."""
-RESULT_TAGS = ("properties", "failure", "error", "skipped")
+# In the order of Surefire's schema, which has them before `system-out` and `system-err`.
+RESULT_TAGS = (
+    "properties",
+    "failure",
+    "rerunFailure",
+    "flakyFailure",
+    "skipped",
+    "error",
+    "rerunError",
+    "flakyError",
+)
 
 
 def amend_junit(path: Path, tests: list[TestRecord], identify: Callable[[str], Identity]) -> None:
@@ -67,13 +78,20 @@ def _is_red(case: Element) -> bool:
 
 
 def _add_properties(case: Element, test: TestRecord) -> None:
-    finding = finding_for(test)
+    finding = next(iter(findings_in([test])), None)
+    facts = dict(finding.facts) if finding else {}
     values = {
         "verdict": test.verdict,
         "issue": test.issue,
         "error": finding and finding.error and finding.error.label,
         "reproduce": finding and test.reproduce,
         "quarantined": test.quarantine and "true",
+        "culprits": shlex.join(test.culprits),
+        "replay": facts.get("replay"),
+        "kernel": facts.get("kernel"),
+        "speaker": facts.get("said by"),
+        "rank": facts.get("rank"),
+        "other_ranks": facts.get("others"),
     }
     properties = case.find("properties")
     if properties is None and any(values.values()):
@@ -89,22 +107,24 @@ def _add_attempts(case: Element, test: TestRecord) -> None:
     if _is_red(case):
         if failures:  # The case's own failure stands for one of them.
             failures.pop(-1 if test.verdict == "broken" else 0)
-        _insert_results(case, [_attempt_element("rerunFailure", attempt) for attempt in failures])
+        _insert_results(case, [_attempt_element("rerun", attempt) for attempt in failures])
     elif case.find("skipped") is None:
-        _insert_results(case, [_attempt_element("flakyFailure", attempt) for attempt in failures])
+        _insert_results(case, [_attempt_element("flaky", attempt) for attempt in failures])
 
 
-def _attempt_element(tag: str, attempt: Attempt) -> Element:
+def _attempt_element(prefix: str, attempt: Attempt) -> Element:
+    tag = prefix + ("Failure" if attempt.phase == "call" else "Error")
     error = attempt.error
     message = attempt.message or (error.label if error else attempt.ending)
     element = Element(
         tag, message=printable_block(message), type=printable(error.name) if error else "failure"
     )
     SubElement(element, "stackTrace").text = printable_block(attempt.traceback or message)
+    if attempt.quotation:
+        SubElement(element, "system-err").text = printable_block(attempt.quotation)
     return element
 
 
 def _insert_results(case: Element, elements: list[Element]) -> None:
-    """Surefire's schema has results before `system-out` and `system-err`."""
-    position = max((index + 1 for index, child in enumerate(case) if child.tag in RESULT_TAGS), default=0)
-    case[position:position] = elements
+    order = {tag: position for position, tag in enumerate(RESULT_TAGS)}
+    case[:] = sorted([*case, *elements], key=lambda child: order.get(child.tag, len(order)))

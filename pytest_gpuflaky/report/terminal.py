@@ -1,15 +1,17 @@
-"""The GPU section of pytest's summary."""
+"""Our sections of pytest's summary."""
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 from pytest_gpuflaky.records.model import RunRecord
-from pytest_gpuflaky.report.findings import Finding, counted, duration, place, retry_seconds
-from pytest_gpuflaky.text import plain_line
+from pytest_gpuflaky.report.findings import Finding, counted, duration, retry_seconds
+from pytest_gpuflaky.text import plain_line, printable_block
 
 # One fault can fail a thousand tests. Only a verbose run shows more than this many in full.
 IN_FULL = 20
+QUOTED_LINES = 20
 NOTICE_COLOURS = {"info": None, "warning": "yellow", "error": "red"}
 
 
@@ -30,6 +32,20 @@ def section_lines(
     return [Line(plain_line(line.text), line.colour) for line in lines] + notice_lines(record)
 
 
+def standing_lines(record: RunRecord, verbose: bool = False) -> list[Line]:
+    """Empty where there was no history to judge by."""
+    lines = []
+    for standing, group in groupby(
+        filter(lambda each: each.grounds, record.failures), lambda each: each.standing
+    ):
+        failures, colour = list(group), "red" if standing == "new" else "yellow"
+        shown = failures if verbose else failures[:IN_FULL]
+        lines += [Line(plain_line(f"{standing}: {each.nodeid} ({each.grounds})"), colour) for each in shown]
+        if len(failures) > len(shown):
+            lines.append(Line(f"{standing}: {len(failures) - len(shown):,} more, which -v lists", colour))
+    return lines
+
+
 def notice_lines(record: RunRecord) -> list[Line]:
     return [
         Line(
@@ -46,11 +62,10 @@ def run_totals(record: RunRecord) -> Iterator[str]:
     if retried:
         yield f"Retrying {counted(len(retried), 'test')} took {duration(sum(map(retry_seconds, retried)))}."
     held = [test for test in record.tests if test.quarantine]
-    if held and record.quarantined == "skip":
-        skipped = sum(not test.attempts for test in held)
+    attempts = [attempt for test in held for attempt in test.attempts]
+    if record.quarantined == "skip" and (skipped := sum(not test.attempts for test in held)):
         yield f"The quarantine kept {counted(skipped, 'test')} from running. List them with: gpuflaky list"
-    elif held and record.quarantined != "ignore":
-        attempts = [attempt for test in held for attempt in test.attempts]
+    if attempts and record.quarantined != "ignore":
         passes = sum(attempt.outcome == "passed" and not attempt.error for attempt in attempts)
         yield (
             f"Quarantined tests passed {passes:,} of {counted(len(attempts), 'attempt')}. "
@@ -75,7 +90,7 @@ def _without_echoes(findings: list[Finding]) -> tuple[list[Finding], Counter[str
 
 def _headline(finding: Finding) -> Line:
     colour = "red" if finding.test.outcome == "failed" else "yellow"
-    return Line(f"{finding.kind}: {finding.test.nodeid} ({finding.test.outcome})", colour)
+    return Line(f"{finding.heading}: {finding.test.nodeid} ({finding.test.outcome})", colour)
 
 
 def _in_full(finding: Finding, registry: str | None, echoes: Counter[str]) -> Iterator[Line]:
@@ -83,14 +98,7 @@ def _in_full(finding: Finding, registry: str | None, echoes: Counter[str]) -> It
     yield _headline(finding)
     yield Line(f"  {finding.explanation}")
     details = [
-        ("attempts", finding.counts),
-        ("error", finding.error and finding.error.label),
-        ("blamed" if finding.is_exact else "surfaced", finding.blamed and place(finding.blamed)),
-        *(("card", note) for note in finding.health),
-        (
-            "worker",
-            finding.test.worker and " on ".join(filter(None, (finding.test.worker, finding.test.host))),
-        ),
+        *finding.facts,
         ("also", f"{counted(others, 'more test')} failed the same way, with no retry" if others else None),
         ("reproduce", finding.test.reproduce),
         ("next", finding.next_step),
@@ -98,6 +106,12 @@ def _in_full(finding: Finding, registry: str | None, echoes: Counter[str]) -> It
     yield from (Line(f"  {label + ':':<11}{text}") for label, text in details if text)
     if command := finding.add_command(registry):
         yield Line(" " * 13 + command)
+    if (spoken := finding.spoken) and spoken.quotation:
+        yield Line(f"  {spoken.speaker} printed:")
+        quoted = printable_block(spoken.quotation.strip("\n")).split("\n")
+        if len(quoted) > QUOTED_LINES:
+            quoted[QUOTED_LINES // 4 : -QUOTED_LINES * 3 // 4] = ["[...]"]
+        yield from (Line(f"  | {text}") for text in quoted)
     yield Line("")
 
 

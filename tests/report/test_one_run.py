@@ -1,14 +1,15 @@
 """The terminal section, GitHub's outputs and JUnit, from made-up records."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from report.histories import incident, quarantined, run
+from report.histories import attempt, incident, quarantined, run
 from report.hostile import assert_harmless_in_a_log, hostile_run
 
-from pytest_gpuflaky.records.model import SourceLine
+from pytest_gpuflaky.records.model import SourceLine, TestRecord
 from pytest_gpuflaky.report import github
 from pytest_gpuflaky.report.findings import findings_in
 from pytest_gpuflaky.report.junit import amend_junit
@@ -42,7 +43,7 @@ flaky: t.py::a[x y] (passed)
   error:     CUDA error 709, CUDA_ERROR_CONTEXT_IS_DESTROYED
   surfaced:  t.py:42: out.cpu()
   reproduce: CUDA_LAUNCH_BLOCKING=1 python -m pytest 't.py::a[x y]'
-  next:      File an issue. Then quarantine the test, with the issue's number or link for ISSUE:
+  next:      If it comes back, file an issue and quarantine it, with its number or link for ISSUE:
              gpuflaky add 't.py::a[x y]' --error 709 --reason 'flaky: CUDA_ERROR_CONTEXT_IS_DESTROYED' \
 --issue ISSUE
 
@@ -139,3 +140,93 @@ def test_junit_tells_duplicated_ids_apart_by_outcome(tmp_path):
 def test_junit_stays_well_formed_with_hostile_text(tmp_path):
     cases = '<testcase classname="t" name="a"><failure/></testcase>'
     assert amended(tmp_path, cases, hostile_run().tests[:1]) == [["properties", "failure", "rerunFailure"]]
+
+
+def everywhere(tmp_path, test):
+    """The test as the terminal, the job summary, the annotations and JUnit show it."""
+    record = run(0, [test])
+    amended(
+        tmp_path,
+        f'<testcase classname="t" name="a">{"<failure/>" * (test.outcome == "failed")}</testcase>',
+        [test],
+    )
+    summary = github.job_summary(record, findings_in([test]), 10**6).replace("\\", "")
+    return section(record), summary, "\n".join(annotations(record)), (tmp_path / "junit.xml").read_text()
+
+
+def test_a_victim_names_its_culprits_and_is_not_offered_quarantine(tmp_path):
+    in_place = replace(attempt("plain", 700), replayed=40)
+    attempts = (attempt("first", 700), attempt("blocking"), in_place, attempt("plain"), in_place)
+    fields = {"culprits": ("t.py::stale", "t.py::other"), "replayed": 40, "not_replayed": 1}
+    texts = everywhere(tmp_path, TestRecord("t.py::a", "failed", "victim", attempts=attempts, **fields))
+    for text in texts:
+        assert all(words in text for words in ("t.py::stale", "t.py::other"))
+        assert "40 earlier tests were replayed, 1 was not" in text
+        assert "quarantine" not in text
+    assert "failed 3 of 3 after earlier tests, 0 of 2 alone" in texts[0]
+
+
+def test_a_victim_with_no_culprit_says_how_to_find_one():
+    test = TestRecord("t.py::a", "failed", "victim", attempts=(attempt("first", 2),))
+    assert "memory that earlier tests had kept" in section(run(0, [test]))
+    assert "gpuflaky diagnose t.py::a" in section(run(0, [test]))
+
+
+@pytest.mark.parametrize("outcome", ["passed", "failed"])
+@pytest.mark.parametrize("code", [2, 700])
+def test_the_environment_is_never_blamed_on_the_test(tmp_path, outcome, code):
+    attempts = (attempt("first", code), attempt("blocking", code if outcome == "failed" else None))
+    test = TestRecord("t.py::a", outcome, "environment", attempts=attempts, cause="Process 7 holds 70 GiB.")
+    for text in everywhere(tmp_path, test)[:3]:
+        assert "Process 7 holds 70 GiB" in text
+        assert ("passed on retry" in text) == (outcome == "passed")
+        assert not re.search("real bug|fix the fault|quarantine|blamed", text, re.IGNORECASE)
+
+
+def test_a_childs_error_shows_who_spoke_its_words_and_the_kernel(tmp_path):
+    quotation = "\n".join(["Traceback", *(f"frame {n}" for n in range(90)), "::error::CUDA error"])
+    first = attempt("first", 700)
+    first = replace(
+        first, speaker="EngineCore", quotation=quotation, error=replace(first.error, kernel="gather")
+    )
+    texts = everywhere(tmp_path, incident("t.py::a", attempts=(first, attempt("blocking"))))
+    assert all("EngineCore" in text and "gather" in text for text in texts)
+    assert ["frame 89" in text for text in texts] == [True, True, False, True]
+    assert "frame 40" not in texts[0]
+    assert_harmless_in_a_log(texts[0])
+
+
+def test_a_pass_beside_a_dead_child_is_shown():
+    passed = replace(attempt("first", 700), outcome="passed", speaker="rank 1")
+    text = section(run(0, [TestRecord("t.py::a", "passed", attempts=(passed,))]))
+    assert "It passed, although another process reported a GPU error" in text
+    assert "said by:   rank 1" in text
+
+
+@pytest.mark.parametrize(("code", "verdict"), [(None, None), (700, "broken")])
+def test_a_failure_on_a_rank_names_it_with_its_host_and_card(tmp_path, code, verdict):
+    where = {"rank": 0, "host": "node-b", "gpu": "GPU-7", "other_ranks": "ranks 1 to 3 were waiting"}
+    failure = replace(attempt("first", code), outcome="failed", **where)
+    for text in everywhere(tmp_path, TestRecord("t.py::a", "failed", verdict, attempts=(failure,))):
+        assert "0 failed first, on node-b, card GPU-7" in text
+        assert "ranks 1 to 3 were waiting" in text
+
+
+@pytest.mark.parametrize(
+    ("verdict", "result", "tags"),
+    [
+        ("stubborn", "", ["flakyFailure", "flakyError"]),
+        ("race", "<error/>", ["rerunFailure", "rerunFailure", "error"]),
+        ("broken", "<failure/>", ["failure", "rerunFailure", "rerunError"]),
+    ],
+)
+def test_junit_calls_an_attempt_that_failed_in_setup_an_error(tmp_path, verdict, result, tags):
+    test = incident("t.py::a", verdict)
+    test = replace(test, attempts=(replace(test.attempts[0], phase="setup"), *test.attempts[1:]))
+    case = f'<testcase classname="t" name="a">{result}<system-out/></testcase>'
+    assert amended(tmp_path, case, [test]) == [["properties", *tags, "system-out"]]
+
+
+def test_a_bounded_quarantine_keeps_no_test_from_running():
+    text = section(run(0, [quarantined("t.py::a", passes=1)]))
+    assert text.startswith("Quarantined tests passed 1 of 1 attempt.")

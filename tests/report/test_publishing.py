@@ -176,3 +176,29 @@ def test_ranks_do_not_overwrite_each_other(suite):
         )
     assert [json.loads((suite.root / f"record.rank{n}.json").read_text())["rank"] for n in (0, 1)] == [0, 1]
     assert len(list((suite.root / ".gpuflaky").glob("*.json"))) == 2
+
+
+def test_a_red_run_says_whose_each_failure_is(suite):
+    suite.write_tests("""
+        def test_always(): assert False
+        def test_sometimes(): assert os.environ["RUN"] != "1"
+        def test_changed(): assert "CHANGED" not in os.environ
+    """)
+    job = {"CI_COMMIT_SHA": "a" * 40, "CI_COMMIT_REF_NAME": "main", "CI_JOB_URL": "https://ci.example/1"}
+    assert "mine?" not in suite.pytest(env=job | {"RUN": 1}).stdout
+    suite.pytest(env=job | {"RUN": 2})
+    job |= {"CI_COMMIT_SHA": "b" * 40, "CI_COMMIT_REF_NAME": "change", "GITHUB_STEP_SUMMARY": "summary.md"}
+    result = suite.pytest(env=job | {"RUN": 1, "CHANGED": 1})
+    expected = [
+        ("new", "test_changed"),
+        ("failing-on-main", "test_always"),
+        ("known-flake", "test_sometimes"),
+    ]
+    assert (result.status, result.counts) == (1, {"failed": 3})
+    assert re.findall(r"^([a-z-]+): test_it.py::(\w+) ", result.stdout, re.MULTILINE) == expected
+    assert (
+        re.findall(r"\| ([a-z-]+) \| `test_it.py::(\w+)`", (suite.root / "summary.md").read_text())
+        == expected
+    )
+    assert [(each["standing"], each["nodeid"][12:]) for each in suite.record["failures"]] == expected
+    assert "GPU summary" not in result.stdout
