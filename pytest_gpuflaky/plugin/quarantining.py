@@ -140,12 +140,22 @@ def apply_markers(config: pytest.Config, items: list[pytest.Item]) -> None:
                 _skip(item, hold.skip_reason)
     except InputError as error:
         _refuse(config, items, error)
-    if any(HOLD in item.stash for item in items):
-        config.pluginmanager.register(_SmallMisses())
+    notices = quarantine.notices()
+    if notices or any(HOLD in item.stash for item in items):
+        config.pluginmanager.register(_MarkersAlone(notices))
 
 
-class _SmallMisses:
-    """Honours `max_miss` while the plugin is off."""
+class _MarkersAlone:
+    """While the plugin is off: honours `max_miss`, and says why a marker does not apply, or soon will not."""
+
+    def __init__(self, notices: list[Notice]) -> None:
+        self._notices = notices
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        from pytest_gpuflaky.text import plain_line
+
+        for notice in self._notices:
+            terminalreporter.write_line(f"gpuflaky: {plain_line(notice.text)}", yellow=True)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(

@@ -224,6 +224,8 @@ class ThisMachine:
     def __init__(self, variables: Mapping[str, str] | None = None) -> None:
         self.variables: Mapping[str, str] = os.environ if variables is None else variables
         self.platform: str = sys.platform
+        self.unanswered: str | None = None
+        """A clause, once a condition has asked NVML in vain."""
 
     def meets(self, conditions: Conditions) -> bool:
         if conditions.env and self._is_a_rank:
@@ -244,6 +246,7 @@ class ThisMachine:
 
         # Ranks are often given one card each, and must still agree.
         found = inventory(self.variables, every_card=self._is_a_rank)
+        self.unanswered = found.unanswered
         return found.cards, found.driver, found.cuda
 
     @property

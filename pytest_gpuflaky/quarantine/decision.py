@@ -140,4 +140,9 @@ class Quarantine:
         ]
         if more := expiring[_EXPIRIES_NAMED:]:
             texts.append(f"{len(more)} more have expired or will within a week; `gpuflaky check` lists them.")
+        if unanswered := self._machine.unanswered:
+            texts.append(
+                f"Quarantines that depend on the GPU, the driver or CUDA were not applied: {unanswered}. "
+                "NVML starts faster in persistence mode (nvidia-smi -pm 1)."
+            )
         return [Notice(text) for text in texts]

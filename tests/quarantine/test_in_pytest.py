@@ -298,3 +298,12 @@ def test_a_run_warns_for_a_week_before_an_expiry(suite):
     result = suite.pytest()
     assert (result.status, result.counts) == (0, {"skipped": 1})
     assert f"test_it.py expires on {last_day}" in result.stdout
+
+
+@pytest.mark.parametrize("how", [["-p", "gpuflaky"], ["-p", "pytest_gpuflaky"]], ids=["off", "on"])
+def test_a_condition_that_nvml_never_answers_is_not_dropped_in_silence(suite, how):
+    suite.write("conftest.py", "from pytest_gpuflaky.gpu import cards; cards.PATIENT_SECONDS = 0.01")
+    suite.write_tests("@pytest.mark.gpu_quarantine(1, when={'driver': '>=500'})\ndef test_a(): assert False")
+    result = suite.plain_pytest(*how, env={"SIMGPU_NVML_SECONDS": 200})
+    assert result.counts == {"failed": 1}
+    assert "CUDA were not applied: NVML" in result.stdout
