@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from pytest_gpuflaky.gpu.accelerator import accelerator
-from pytest_gpuflaky.gpu.checkout import ci_job_url, commit_and_branch
+from pytest_gpuflaky.gpu.checkout import ci_job_url, commit_and_branch, default_branch, is_edited
 from pytest_gpuflaky.gpu.model import Environment
 
 _PREFIXES = (
@@ -67,6 +67,8 @@ def describe_environment(
         cuda=cuda,
         packages=installed_packages(search_path),
         variables=gpu_variables(environ, extra_variables),
+        edited=is_edited(root, environ),
+        default_branch=default_branch(root, environ),
     )
 
 
