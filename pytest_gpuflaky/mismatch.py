@@ -30,7 +30,7 @@ _HEADROOM = 1.5
 _LARGEST_BOUND = 100
 _COMPARING_CALL = re.compile(
     r"\b(?:approx|allclose|isclose|assert_close|assert_allclose|assertAlmostEqual"
-    r"|assert_(?:array_)?(?:almost|approx)_equal|assert_array_(?:equal|max_ulp|almost_equal_nulp))\b"
+    r"|assert_(?:array_)?(?:almost|approx)_equal|assert_array_(?:equal|max_ulp|almost_equal_nulp))\("
 )
 _COMPARING_MESSAGE = re.compile(
     r"(?:Tensor-likes|Scalars) are not (?:close|equal)|Obtained: |Mismatched elements"
@@ -70,7 +70,7 @@ def is_mismatch(exception: BaseException) -> bool:
         if not isinstance(each, AssertionError):
             return False
         frames = list(traceback.walk_tb(each.__traceback__))
-        texts = [frame.f_code.co_name for frame, _ in frames]
+        texts = [f"{frame.f_code.co_name}(" for frame, _ in frames]
         texts += [linecache.getline(frame.f_code.co_filename, line or 0) for frame, line in frames]
         message = each.args[0] if each.args and type(each.args[0]) is str else ""
         if _COMPARING_CALL.search("\n".join(texts)) or _COMPARING_MESSAGE.search(message):
@@ -97,6 +97,16 @@ def _misses(exception: BaseException) -> Iterable[float]:
     *outer, last = _entries(exception)
     frame = last.tb_frame
     module, function, local = frame.f_globals["__name__"], frame.f_code.co_name, frame.f_locals
+    if module == "torch.testing._internal.common_utils" and function == "assertEqual":
+        # It drops its list of errors before it raises, so only a single pair of tensors is certain.
+        _require(str(exception).startswith(("Tensor-likes are not close", "Scalars are not close")))
+        actual, expected, case = local["x"], local["y"], local["self"]
+        _require(_library(actual) == _library(expected) == "torch")
+        get_tolerances = sys.modules["torch.testing._comparison"].get_tolerances
+        rtol, atol = get_tolerances(actual, expected, rtol=local["rtol"], atol=local["atol"])
+        return _allclose(
+            actual, expected, max(rtol, case.rel_tol), max(atol, case.precision), local["equal_nan"]
+        )
     if module.startswith("torch.testing."):
         # It reports only the first of the items that differ.
         return [miss for error in local["error_metas"] for miss in _torch_item(error)]

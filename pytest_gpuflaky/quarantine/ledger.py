@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import date
+from functools import cache
 from itertools import compress, count
 
 from pytest_gpuflaky.gpu.model import Environment
@@ -30,6 +31,8 @@ from pytest_gpuflaky.records.model import (
     TestRecord,
     card_is_at_fault,
 )
+
+_NOWHERE = ProcessOrder([], ""), 0
 
 
 @dataclass
@@ -80,6 +83,8 @@ class Ledger:
         self._learn_markers, self._collected = markers_from_records, set(map(without_group, collected))
         self._matcher = Matcher(dict.fromkeys(self._entries))  # A duplicate must not count passes twice.
         self._followed = _Followed(self._matcher)
+        self._scanned: list[str] = []
+        self._found: list[int] = []
         self._first_expiry = min((entry.expires or date.max for entry in self._entries), default=date.max)
         self._logs: dict[Entry, dict[str, Log]] = defaultdict(lambda: defaultdict(Log))
         self._covering: dict[str, list[tuple[Entry, dict[str, Log]]]] = {}
@@ -91,11 +96,13 @@ class Ledger:
     def add(self, record: RunRecord) -> None:
         day = day_of(record.started_at)
         detailed = {test.nodeid: test for test in record.tests}
-        self._followed.update((test.nodeid, True) for test in record.tests if test.quarantine)
+        for test in record.tests:
+            if test.quarantine and not self._followed[test.nodeid]:
+                self._followed[test.nodeid], self._scanned = True, []
         misses = {failure.nodeid: failure.miss for failure in (*record.rescued, *record.failures)}
         places: dict[str, tuple[ProcessOrder, int]] = {}
         for process in record.processes:
-            environment = record.worker_environments.get(process.worker or "", record.environment)
+            environment = _environment(record, process.worker)
             failed = _trial(record, environment)._replace(failed=True)
             for position in self._positions(process):
                 nodeid, letter = process.nodeids[position], process.outcomes[position]
@@ -113,15 +120,19 @@ class Ledger:
                     self._enter(
                         nodeid, failed._replace(failed=False, passes=1, alone=alone), environment, day
                     )
+        blank = cache(lambda worker: _trial(record, _environment(record, worker)))
         for test in record.tests:
-            self._add_test(test, record, day, *places.get(test.nodeid, (ProcessOrder([], ""), 0)))
+            self._add_test(test, record, blank(test.worker), day, *places.get(test.nodeid, _NOWHERE))
 
     def _positions(self, process: ProcessOrder) -> list[int]:
         """Of the tests that are followed, and of those that failed, which may be quarantined later."""
-        positions = {found.start() for found in re.finditer("F", process.outcomes)}
-        if self._entries or self._followed:
-            positions.update(compress(count(), map(self._followed.__getitem__, process.nodeids)))
-        return [each for each in positions if each < min(len(process.nodeids), len(process.outcomes))]
+        # Most runs have the order of the one before, and comparing is far quicker than looking up.
+        if (self._entries or self._followed) and self._scanned != process.nodeids:
+            self._scanned = process.nodeids
+            self._found = list(compress(count(), map(self._followed.__getitem__, process.nodeids)))
+        positions = {*self._found, *(found.start() for found in re.finditer("F", process.outcomes))}
+        size = min(len(process.nodeids), len(process.outcomes))
+        return [each for each in positions if each < size]
 
     def _meet(self, nodeid: str, record: RunRecord) -> _History:
         history = self._histories[without_group(nodeid)]
@@ -130,7 +141,13 @@ class Ledger:
         return history
 
     def _add_test(
-        self, test: TestRecord, record: RunRecord, day: date, process: ProcessOrder, position: int
+        self,
+        test: TestRecord,
+        record: RunRecord,
+        blank: Trial,
+        day: date,
+        process: ProcessOrder,
+        position: int,
     ) -> None:
         history, note = self._meet(test.nodeid, record), test.quarantine
         if note:
@@ -138,8 +155,10 @@ class Ledger:
             self._noted[note.source, note.test].add(without_group(test.nodeid))
         if test.verdict == "environment":
             return
-        environment = record.worker_environments.get(test.worker or "", record.environment)
-        trial = _detailed_trial(test, record, environment)
+        environment = _environment(record, test.worker)
+        trial = (
+            _detailed_trial(test, blank, environment) if test.attempts or test.outcome == "failed" else blank
+        )
         if trial.passes:
             trial = trial._replace(alone=_ran_alone(record, process, position, history.culprits))
         if not note:
@@ -270,16 +289,20 @@ def _marker(note: QuarantineNote) -> Entry:
     return Entry(note.test, issue, note.reason, note.errors, expires, source="marker", max_miss=note.max_miss)
 
 
+def _environment(record: RunRecord, worker: str | None) -> Environment:
+    return record.worker_environments.get(worker or "", record.environment)
+
+
 def _trial(record: RunRecord, environment: Environment) -> Trial:
     models = frozenset(card.name for card in environment.gpus if card.name)
     return Trial(record.started_at, record.run_id, record.launch_id or record.run_id, record.rank, models)
 
 
-def _detailed_trial(test: TestRecord, record: RunRecord, environment: Environment) -> Trial:
-    trial, wrong = _trial(record, environment), list(filter(went_wrong, test.attempts))
+def _detailed_trial(test: TestRecord, trial: Trial, environment: Environment) -> Trial:
+    wrong = list(filter(went_wrong, test.attempts))
     if not wrong and test.outcome != "failed":
         passes = sum(attempt.outcome == "passed" for attempt in test.attempts)
-        return trial._replace(passes=passes, skipped_itself=not passes) if test.attempts else trial
+        return trial._replace(passes=passes, skipped_itself=not passes)
     if any(map(card_is_at_fault, wrong)):
         return trial._replace(failed=True, models=frozenset())
     blamed = {attempt.gpu for attempt in wrong}

@@ -218,3 +218,15 @@ def test_pytorch():
     ]:
         assert miss([near, actual], [one, expected]) is None
     assert miss(near, one, atol=0) is None
+
+
+def test_pytorchs_own_test_case():
+    torch = pytest.importorskip("torch")
+    case = pytest.importorskip("torch.testing._internal.common_utils").TestCase()
+    one, near = torch.ones(2), torch.tensor([1, 1.25])
+
+    def miss(actual, expected):
+        return measure_miss(failure(lambda: case.assertEqual(actual, expected, rtol=0, atol=0.1)))
+
+    assert miss(near, one) == approx(2.5)
+    assert [miss(near.double(), one), miss([near, one * 9], [one, one])] == [None, None]
