@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from pytest_gpuflaky.lint.guards import Guards
 from pytest_gpuflaky.lint.rules import Hit, Rule
 from pytest_gpuflaky.source.python import Mentions, PythonSource, last_name
 
@@ -79,10 +80,12 @@ _HANDLES_TEXT = re.compile(
 def hard_wired_devices(source: PythonSource, device_module: str | None) -> Iterator[Hit]:
     aliases = [name for name, target in source.aliases.items() if _TORCH_CUDA.search(target)]
     mentions = Mentions(source, [*WORDS, *aliases])
-    judge = _Judge(source, mentions)
+    judge, guards = _Judge(source, mentions), Guards(source, mentions)
     for node in mentions:
         if isinstance(node, ast.expr | ast.Import | ast.ImportFrom) and (verdict := judge.judge(node)):
             rule, subject = verdict
+            if rule is not Rule.STRICT and guards.cover(node):
+                rule = Rule.STRICT
             advice = f"use {device_module} instead" if device_module else _ADVICE[rule]
             kind = "backend" if _BACKEND.search(subject) else "device"
             yield Hit(rule, node, f"`{subject}` hard-wires the {kind}; {advice}")

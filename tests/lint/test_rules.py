@@ -35,7 +35,6 @@ HARD_WIRED = {
         "from .compat import torch\ntorch.cuda.synchronize()",
         "@torch.cuda.amp.custom_fwd\ndef f(): pass",
         "module = torch.cuda",
-        "if torch.cuda.is_available():\n    torch.cuda.synchronize()",
     ],
     "GPU103": [
         "x.to('cuda')",
@@ -146,6 +145,56 @@ def test_other_things_called_cuda_are_not_torch(lint, code):
     assert lint(code) == []
 
 
+GUARDED = [
+    "if CHECK:\n    CALL",
+    "if CHECK and fast:\n    for n in cards:\n        CALL",
+    "if not CHECK:\n    pass\nelse:\n    CALL",
+    "if torch.xpu.is_available():\n    pass\nelif CHECK:\n    CALL",
+    "def f():\n    if slow or not CHECK:\n        return\n    CALL",
+    "def test():\n    if not CHECK:\n        pytest.skip('no GPU')\n    with a:\n        CALL",
+    "@pytest.mark.skipif(not CHECK, reason='no GPU')\ndef test():\n    CALL",
+    "needs = unittest.skipUnless(CHECK, 'no GPU')\n@needs\nclass T:\n    def test(self):\n        CALL",
+    "pytestmark = [pytest.mark.skipif(not CHECK, reason='no GPU')]\ndef test():\n    CALL",
+    "CHECK and CALL",
+    "not CHECK or CALL",
+    "CALL if CHECK else None",
+    "found = CHECK\ndef f():\n    if found:\n        CALL",
+    "try:\n    self.found = CHECK\nexcept OSError:\n    self.found = False\nif self.found:\n    CALL",
+    "from torch.cuda import is_available as there\nif there():\n    CALL",
+    "from .devices import HAS_CUDA\nif HAS_CUDA:\n    CALL",
+    "if torch.cuda.device_count() > 1:\n    CALL",
+    "def f():\n    if torch.cuda.device_count() == 0:\n        return\n    CALL",
+]
+UNGUARDED = [
+    "if CHECK:\n    pass\nelse:\n    CALL",
+    "if CHECK:\n    pass\nCALL",
+    "if not CHECK:\n    CALL",
+    "if CHECK or fast:\n    CALL",
+    "if torch.xpu.is_available():\n    CALL",
+    "if torch.accelerator.is_available():\n    CALL",
+    "if torch.cuda.is_available:\n    CALL",
+    "if not CHECK:\n    warn('slow')\nCALL",
+    "def f():\n    CALL\n    if not CHECK:\n        return",
+    "def f():\n    if slow and not CHECK:\n        return\n    CALL",
+    "def f():\n    if not CHECK:\n        return\ndef g():\n    CALL",
+    "@pytest.mark.skipif(CHECK, reason='CPU only')\ndef test():\n    CALL",
+    "@pytest.mark.skipif(not CHECK, reason='no GPU')\n@mark(CALL)\ndef test(): pass",
+    "CALL and CHECK",
+    "CHECK or CALL",
+    "None if CHECK else CALL",
+    "found = CHECK\nfound = True\nif found:\n    CALL",
+    "if torch.cuda.device_count() < 2:\n    CALL",
+]
+
+
+@pytest.mark.parametrize("shape", GUARDED + UNGUARDED)
+def test_a_call_behind_cudas_own_check_is_left_to_strict_mode(lint, shape):
+    for call, rule in (("torch.cuda.synchronize()", "GPU102"), ("x.cuda()", "GPU101")):
+        code = shape.replace("CHECK", "torch.cuda.is_available()").replace("CALL", call)
+        assert codes(lint(code)) == ([] if shape in GUARDED else [rule])
+        assert any(call.strip("x()") in finding.message for finding in lint(code, strict=True))
+
+
 def test_the_place_counts_characters_and_follows_a_chain(lint):
     found = lint('é = "\u2028\f"; y = x.cuda()\nz = (\n    x.float()\n    .cuda()\n)\n')
     assert [(finding.line, finding.column) for finding in found] == [(1, 15), (4, 6)]
@@ -166,6 +215,7 @@ def test_the_place_counts_characters_and_follows_a_chain(lint):
         "off = pytest.mark.skip('flaky')\n@off\ndef test(): pass",
         "@pytest.mark.parametrize('n', [pytest.param(1, marks=pytest.mark.skip('flaky'))])\ndef t(n): pass",
         "def test():\n    pytest.skip('device-side assert')",
+        "def test():\n    pytest.skip('illegal\xa0memory\xa0access')",
         "class T:\n    def setUp(self):\n        self.skipTest('hangs on GPU')",
         "raise unittest.SkipTest('CUDA_ERROR_ILLEGAL_ADDRESS')",
         "@pytest.mark.skip('no kernel image is available')\ndef test(): pass",
