@@ -7,9 +7,10 @@ import click
 
 from pytest_gpuflaky.cli.output import format_option
 from pytest_gpuflaky.cli.project import project_settings, registry_option
+from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.quarantine.entry import Entry
 from pytest_gpuflaky.quarantine.importers import Harvest, merge, read_files
-from pytest_gpuflaky.quarantine.values import read_issue, read_text
+from pytest_gpuflaky.quarantine.values import is_placeholder, read_issue, read_text
 from pytest_gpuflaky.settings import Settings
 from pytest_gpuflaky.text import json_text, plain_line, shorten
 
@@ -25,10 +26,12 @@ def import_command(
 ) -> None:
     """Take over skip lists and skip decorators.
 
-    Reads lists of node ids, TensorRT-LLM's waives.txt, PyTorch's disabled-tests JSON, and the unconditional
-    skips for GPU errors in Python files and folders. It adds them to the registry and changes no other file.
-    Exits 1 if it left a line out, and names each one.
+    Reads lists of node ids, TensorRT-LLM's waives.txt, PyTorch's disabled-tests JSON, YAML lists of tests,
+    and in Python files and folders the tables of skips and the unconditional skips for GPU errors. It adds
+    them to the registry and changes no other file. Exits 1 if it left a line out, and names each one.
     """
+    if issue.strip() and is_placeholder(issue):
+        raise InputError(f"--issue: put the issue's number or link in place of {issue!r}.")
     settings = project_settings(registry)
     paths = [Path(file if os.path.exists(file) else file.replace("\\", "/")) for file in files]
     harvest = read_files(paths, settings.root)
@@ -48,6 +51,7 @@ def _as_data(harvest: Harvest, merged: list[tuple[Entry, bool]]) -> dict[str, ob
             for (path, taken), (entry, is_new) in zip(harvest.taken, merged, strict=True)
         ],
         "refused": [{"path": path.as_posix(), **vars(refused)} for path, refused in harvest.refused],
+        "notes": [{"path": path.as_posix(), **vars(note)} for path, note in harvest.notes],
     }
 
 
@@ -57,11 +61,7 @@ def _as_lines(harvest: Harvest, merged: list[tuple[Entry, bool]], settings: Sett
         + (f": {shorten(refused.text, 200)}" if refused.text else "")
         for path, refused in harvest.refused
     ]
-    lines += [
-        f"{path.as_posix()}:{taken.line}: delete this skip, or {taken.entry.test} cannot run and be released"
-        for path, taken in harvest.taken
-        if path.suffix.lower() == ".py"
-    ]
+    lines += [f"{path.as_posix()}:{note.line}: {note.text}" for path, note in harvest.notes]
     new = sum(is_new for _, is_new in merged)
     lines.append(
         f"{settings.registry.name}: {new} added, {len(merged) - new} already there, "

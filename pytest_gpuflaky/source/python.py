@@ -122,6 +122,40 @@ class PythonSource:
         head = self.aliases.get(node.id, node.id) if isinstance(node, ast.Name) else "?"
         return ".".join([head, *reversed(attributes)])
 
+    @cached_property
+    def constants(self) -> dict[str, ast.expr]:
+        return {name: value for statement in self.tree.body for name, value in assignments(statement)}
+
+    def resolve(self, node: ast.expr) -> ast.expr:
+        return self.constants.get(node.id, node) if isinstance(node, ast.Name) else node
+
+    def text_of(self, node: ast.expr, depth: int = 0) -> str:
+        """Where part of it is computed, that part's source stands in braces."""
+        # The limit is for constants that are defined through each other.
+        if depth > 8:
+            return ""
+        match self.resolve(node):
+            case ast.Constant(value=value):
+                return str(value)
+            case ast.JoinedStr(values=parts):
+                return "".join(self.text_of(part, depth + 1) for part in parts)
+            case ast.FormattedValue(value=inner):
+                return self.text_of(inner, depth + 1)
+            case ast.BinOp(left=left, right=right, op=operator):
+                gap = "" if isinstance(operator, ast.Add) else " "
+                return self.text_of(left, depth + 1) + gap + self.text_of(right, depth + 1)
+            case ast.Call(func=ast.Attribute(attr="format", value=template), args=values):
+                return " ".join(self.text_of(part, depth + 1) for part in (template, *values))
+        return f"{{{ast.unparse(node)}}}"
+
+
+def assignments(statement: ast.AST) -> list[tuple[str, ast.expr]]:
+    if isinstance(statement, ast.Assign):
+        return [(target.id, statement.value) for target in statement.targets if isinstance(target, ast.Name)]
+    if isinstance(statement, ast.AnnAssign) and isinstance(statement.target, ast.Name) and statement.value:
+        return [(statement.target.id, statement.value)]
+    return []
+
 
 def inner_statements(statement: ast.AST) -> list[ast.AST]:
     return [inner for field in _BLOCK_FIELDS for inner in getattr(statement, field, ())]

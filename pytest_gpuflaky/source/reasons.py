@@ -45,7 +45,13 @@ _TICKET = re.compile(
 )
 
 
+def _tidy(text: str) -> str:
+    """Text that was pasted from a web page has no-break spaces, and a long one is wrapped."""
+    return " ".join(text.split())
+
+
 def names_gpu_error(reason: str) -> bool:
+    reason = _tidy(reason)
     return bool(
         _GPU_ERROR.search(reason)
         or (_OUT_OF_MEMORY.search(reason) and _CARD.search(reason))
@@ -55,7 +61,7 @@ def names_gpu_error(reason: str) -> bool:
 
 def _named_error(reason: str) -> GpuError | None:
     """The very error, where the reason names one. "Needs a CUDA device" is a capability, not an error."""
-    error = errors.classify(reason)
+    error = errors.classify(_tidy(reason))
     return None if error is None or error.name in _NO_DEVICE else error
 
 
@@ -72,7 +78,7 @@ def error_code(reason: str) -> int | None:
 
 
 def names_flakiness(reason: str) -> bool:
-    return bool(_FLAKINESS.search(reason))
+    return bool(_FLAKINESS.search(_tidy(reason)))
 
 
 def issue_in(text: str) -> str | None:
@@ -80,17 +86,23 @@ def issue_in(text: str) -> str | None:
     for found in _LINK.findall(text):
         if _NUMBERED.search(link := str(found).rstrip(".,;:!?")):
             return link
-    for match in _NUMBER.finditer(_LINK.sub("", text)):
+    for match in _NUMBER.finditer(re.sub(r"[^\S\n]+", " ", _LINK.sub("", text))):
         if (match["word"] or "").strip().lower() not in _COUNTED_THINGS:
             return f"{match['project'] or ''}#{match['number']}"
     return None
 
 
-def only_link(text: str) -> str | None:
-    """A link that stands in place of a reason is the issue, whatever it looks like."""
-    return text if _LINK.fullmatch(text) else None
+def without_link(text: str) -> str:
+    issue = issue_in(text) or ""
+    return text.replace(issue, "").replace("()", "").strip(" :,-") if "://" in issue else text
+
+
+def fields(reason: str, issue: str | None) -> dict[str, object]:
+    """An entry's keys. A link that stands in place of a reason is the issue, whatever it looks like."""
+    issue = issue or (reason if _LINK.fullmatch(reason) else None)
+    return {"issue": issue, "reason": "" if reason == issue else reason, "error": error_code(reason)}
 
 
 def is_tracked(text: str) -> bool:
     """Also by a ticket in a tracker that the registry has no link for, such as `PROJ-123`."""
-    return bool(issue_in(text) or _TICKET.search(text))
+    return bool(issue_in(text) or _TICKET.search(_tidy(text)))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from pytest_gpuflaky.source.python import PythonSource, inner_statements
+from pytest_gpuflaky.source.python import PythonSource, assignments, inner_statements
 
 Form = Literal["mark", "parameter", "call"]
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -34,7 +34,6 @@ class Skip:
     scope: tuple[str, ...]
     """The names of the classes and the function that it applies to; empty for the whole module."""
     reason: str
-    """Where part of it is computed, that part's source stands in braces."""
 
     @property
     def lines(self) -> range:
@@ -66,9 +65,6 @@ class _Finder:
     def __init__(self, source: PythonSource) -> None:
         self.source = source
         self.has_parameter_marks = "marks" in source.text
-        self.constants = {
-            name: value for statement in source.tree.body for name, value in _assignments(statement)
-        }
 
     def in_block(self, block: Sequence[ast.AST], scope: tuple[str, ...], always_runs: bool) -> Iterator[Skip]:
         for position, statement in enumerate(block):
@@ -78,7 +74,7 @@ class _Finder:
                 if not any(map(_may_return, block[:position])):
                     yield skip
             elif isinstance(statement, ast.Assign | ast.AnnAssign):
-                for name, value in _assignments(statement) if always_runs else ():
+                for name, value in assignments(statement) if always_runs else ():
                     if name == "pytestmark":
                         yield from self.as_marks(value, "mark", scope)
                     yield from self.in_parameters(value, scope)
@@ -99,9 +95,9 @@ class _Finder:
                 yield from self.as_marks(node.value, "parameter", scope)
 
     def as_marks(self, node: ast.expr, form: Form, scope: tuple[str, ...]) -> Iterator[Skip]:
-        value = self.resolve(node)
+        value = self.source.resolve(node)
         for site in value.elts if isinstance(value, ast.List | ast.Tuple) else [node]:
-            call = self.resolve(site)
+            call = self.source.resolve(site)
             if not isinstance(call, ast.Call) or (name := self.source.dotted_name(call.func)) not in _MARKS:
                 continue
             arguments, kind = list(call.args), _kind(name)
@@ -122,30 +118,9 @@ class _Finder:
                     return Skip(call, _kind(name), "call", scope, self.reason(call, call.args))
         return None
 
-    def resolve(self, node: ast.expr) -> ast.expr:
-        return self.constants.get(node.id, node) if isinstance(node, ast.Name) else node
-
     def reason(self, call: ast.Call, arguments: list[ast.expr]) -> str:
         given = _keyword(call, "reason") or _keyword(call, "msg") or next(iter(arguments), None)
-        return self.text_of(given, depth=0) if given else ""
-
-    def text_of(self, node: ast.expr, depth: int) -> str:
-        # The limit is for constants that are defined through each other.
-        if depth > 8:
-            return ""
-        match self.resolve(node):
-            case ast.Constant(value=value):
-                return str(value)
-            case ast.JoinedStr(values=parts):
-                return "".join(self.text_of(part, depth + 1) for part in parts)
-            case ast.FormattedValue(value=inner):
-                return self.text_of(inner, depth + 1)
-            case ast.BinOp(left=left, right=right, op=operator):
-                gap = "" if isinstance(operator, ast.Add) else " "
-                return self.text_of(left, depth + 1) + gap + self.text_of(right, depth + 1)
-            case ast.Call(func=ast.Attribute(attr="format", value=template), args=values):
-                return " ".join(self.text_of(part, depth + 1) for part in (template, *values))
-        return f"{{{ast.unparse(node)}}}"
+        return self.source.text_of(given) if given else ""
 
 
 def _kind(name: str) -> Literal["skip", "xfail"]:
@@ -154,14 +129,6 @@ def _kind(name: str) -> Literal["skip", "xfail"]:
 
 def _keyword(call: ast.Call, name: str) -> ast.expr | None:
     return next((keyword.value for keyword in call.keywords if keyword.arg == name), None)
-
-
-def _assignments(statement: ast.AST) -> list[tuple[str, ast.expr]]:
-    if isinstance(statement, ast.Assign):
-        return [(target.id, statement.value) for target in statement.targets if isinstance(target, ast.Name)]
-    if isinstance(statement, ast.AnnAssign) and isinstance(statement.target, ast.Name) and statement.value:
-        return [(statement.target.id, statement.value)]
-    return []
 
 
 def _may_return(statement: ast.AST) -> bool:

@@ -139,6 +139,12 @@ def test_importing_again_only_fills_blanks(suite, take_over):
     assert "# Keep." in once
 
 
+def test_a_placeholder_is_no_issue(suite, take_over):
+    suite.write("skips.txt", "a.py")
+    assert take_over("skips.txt", "--issue", "REF").exit_code == 2
+    assert not (suite.root / "gpuflaky.toml").exists()
+
+
 def test_pytorchs_forms(suite, take_over):
     disabled = {
         "test_a (__main__.T)": [BUG, []],
@@ -202,10 +208,11 @@ def test_skip_decorators_for_gpu_errors(suite, take_over, monkeypatch):
         ("a.json", b'{"a":\n', "line 2"),
         ("a.json", b"[]", "expected an object"),
         ("a.json", b"[" * (sys.getrecursionlimit() * 200), "not JSON"),
+        ("a.yaml", b"- tests: [a.py\n- b: c", "line 2"),
         ("a.txt", "a.py".encode("utf-16"), "Save the file as UTF-8"),
         ("a.txt", b"#" * (MAX_LIST_BYTES + 1), "4 MiB"),
     ],
-    ids=["missing", "torn", "array", "deep", "utf-16", "large"],
+    ids=["missing", "torn", "array", "deep", "yaml", "utf-16", "large"],
 )
 def test_a_file_that_cannot_be_read_stops_the_whole_import(suite, take_over, name, content, message):
     suite.write("good.txt", "a.py")

@@ -1,16 +1,26 @@
 """Read other tools' skip lists, and skips in source, and merge what they hold into the registry."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.quarantine.editing import edit_registry
 from pytest_gpuflaky.quarantine.entry import Entry
-from pytest_gpuflaky.quarantine.importers.lists import Refused, Taken, read_disabled_tests, read_list
-from pytest_gpuflaky.quarantine.importers.python import read_decorators
+from pytest_gpuflaky.quarantine.importers.lists import (
+    FORMATS,
+    Note,
+    Outcome,
+    Refused,
+    Taken,
+    read_disabled_tests,
+    read_list,
+)
+from pytest_gpuflaky.quarantine.importers.python import read_python
+from pytest_gpuflaky.quarantine.importers.tables import read_yaml
 from pytest_gpuflaky.source.python import python_files
+from pytest_gpuflaky.text import plain_line
 
 MAX_LIST_BYTES = 4 * 2**20
 
@@ -19,6 +29,7 @@ MAX_LIST_BYTES = 4 * 2**20
 class Harvest:
     taken: list[tuple[Path, Taken]] = field(default_factory=list)
     refused: list[tuple[Path, Refused]] = field(default_factory=list)
+    notes: list[tuple[Path, Note]] = field(default_factory=list)
 
 
 def read_files(paths: Sequence[Path], root: Path) -> Harvest:
@@ -28,11 +39,13 @@ def read_files(paths: Sequence[Path], root: Path) -> Harvest:
         if not os.path.exists(path):
             raise InputError(f"{path} does not exist. Name skip lists, Python files or folders of tests.")
         for file in python_files(path) if path.is_dir() else [path]:
-            for outcome in _read_file(file, root):
+            for outcome in _read_file(file, root, was_named=file == path):
                 if isinstance(outcome, Taken):
                     harvest.taken.append((file, outcome))
-                else:
+                elif isinstance(outcome, Refused):
                     harvest.refused.append((file, outcome))
+                else:
+                    harvest.notes.append((file, outcome))
     return harvest
 
 
@@ -54,18 +67,20 @@ def merge(
     return merged
 
 
-def _read_file(path: Path, root: Path) -> Iterator[Taken | Refused]:
-    if path.suffix.lower() == ".py":
-        yield from read_decorators(path, root)
-        return
-    text = _read_text(path)
-    if path.suffix.lower() != ".json" and not text.lstrip().startswith("{"):
-        yield from read_list(text, root)
-        return
+def _read_file(path: Path, root: Path, was_named: bool) -> Sequence[Outcome]:
+    suffix = path.suffix.lower()
+    if suffix == ".py":
+        return read_python(path, root, was_named)
+    text, is_yaml = _read_text(path), suffix in (".yaml", ".yml")
+    if not (is_yaml or suffix == ".json" or text.lstrip().startswith("{")):
+        return read_list(text, root)
     try:
-        yield from read_disabled_tests(text)
+        return list(read_yaml(text, path, root) if is_yaml else read_disabled_tests(text))
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not JSON of PyTorch's disabled tests: {error}") from None
+        kind = "YAML" if is_yaml else "JSON of PyTorch's disabled tests"
+        raise InputError(
+            plain_line(f"{path} is not {kind}: {' '.join(str(error).split())}. The formats are {FORMATS}.")
+        ) from None
 
 
 def _read_text(path: Path) -> str:

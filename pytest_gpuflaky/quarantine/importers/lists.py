@@ -10,7 +10,7 @@ PyTorch's disabled tests are JSON: {"test_x (__main__.TestFoo)": [issue_url, [pl
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,11 +19,18 @@ from pytest_gpuflaky.quarantine.matching import literal_test
 from pytest_gpuflaky.source import reasons
 
 MAX_LINE_CHARACTERS = 8192
+_COMMENT_CHARACTERS = 1000
 _PLATFORM = re.compile(r"full: *([^/\\\[]*)[/\\]", re.IGNORECASE)
 _ID_END = re.compile(r"\s(?:#|(?P<word>SKIP|XFAIL|UNSTABLE|TIMEOUT|ISOLATION)(?![^\s(#]))", re.IGNORECASE)
 _NAMES = re.compile(r"(?:\s*::\s*[^\s:,;#]+)*\s*")
 # After a closing bracket: a second id, or the rest of a line of `pytest -v`.
 _RUNS_ON = re.compile(r"\][\s,;]+(?:\S+\.py::|(?:PASSED|FAILED|ERROR|SKIPPED)\b)")
+_EXPRESSION = re.compile(r"""\[r?["'](.*)["']\]@regexp""")
+_COMMENTED_OUT = re.compile(r"#+\s*(?:- )?[\"']?(?:\S+\.py::|test_\w+[\"'])")
+FORMATS = (
+    "node ids, one a line; TensorRT-LLM's waives.txt; PyTorch's disabled-tests JSON; "
+    "YAML lists of tests with a reason; and skip decorators, lists and dictionaries in Python"
+)
 _NOT_AN_ID = "expected a node id such as tests/test_a.py::test_b, then perhaps SKIP (reason)"
 
 _NAME = re.compile(r"\s*(?P<test>[^\s(]\S*?)\s*\(\s*(?P<owner>[\w.]*\w)\s*\)\s*")
@@ -52,6 +59,21 @@ class Refused:
     why: str
 
 
+@dataclass(frozen=True)
+class Note:
+    """What is left for the user to do."""
+
+    line: int
+    text: str
+
+
+Outcome = Taken | Refused | Note
+
+
+def unknown_format(line: int, text: str) -> Refused:
+    return Refused(line, text, f"the file is in no format that import reads ({FORMATS})")
+
+
 def take(line: int, text: str, table: Mapping[str, object]) -> Taken | Refused:
     """`table` has the registry's keys, and is checked as the registry would check it."""
     try:
@@ -64,20 +86,50 @@ def take(line: int, text: str, table: Mapping[str, object]) -> Taken | Refused:
     return Taken(line, entry)
 
 
-def read_list(text: str, root: Path) -> Iterator[Taken | Refused]:
-    for number, typed in enumerate(text.split("\n"), 1):
-        line = typed.strip()
+def group_comments(lines: Sequence[str]) -> dict[int, tuple[int, str]]:
+    """By line number, the place and text of the comment above that line's group.
+
+    A group ends at a blank line, at the next comment, and where the indentation falls.
+    """
+    comments, above = {}, list[str]()
+    heading, depth = None, 0
+    for number, typed in enumerate(lines, 1):
+        line, indentation = typed.strip(), len(typed) - len(typed.lstrip())
+        if line.startswith("#"):
+            above += [] if _COMMENTED_OUT.match(line) else [line.lstrip("#").strip()]
+            continue
+        if above:
+            heading, depth, above = (number, " ".join(above).strip()[:_COMMENT_CHARACTERS]), indentation, []
+        if not line or indentation < depth:
+            heading = None
+        if heading:
+            comments[number] = heading
+    return comments
+
+
+def read_list(text: str, root: Path) -> list[Taken | Refused]:
+    lines = text.split("\n")
+    # A stray space before an id does not start a group here.
+    comments = group_comments([line.strip() for line in lines])
+    outcomes: list[Taken | Refused] = []
+    for number, line in enumerate(map(str.strip, lines), 1):
         if not line or line.startswith("#"):
             continue
         try:
-            tables = _read_line(line, root)
+            tables = _read_line(line, root, comments.get(number, (0, ""))[1])
         except ValueError as error:
-            yield Refused(number, line, str(error))
+            outcomes.append(Refused(number, line, str(error)))
         else:
-            yield from (take(number, line, table) for table in tables)
+            outcomes += [take(number, line, table) for table in tables]
+    # In another format a few lines pass for paths by chance, so none is taken.
+    strange = [each for each in outcomes if isinstance(each, Refused) and each.why == _NOT_AN_ID]
+    others = len(outcomes) - len(strange)
+    if len(strange) > max(2 * others, 2) or (strange and not others and "::" not in text):
+        return [unknown_format(strange[0].line, strange[0].text)]
+    return outcomes
 
 
-def _read_line(line: str, root: Path) -> list[dict[str, object]]:
+def _read_line(line: str, root: Path, comment: str) -> list[dict[str, object]]:
     if len(line) > MAX_LINE_CHARACTERS:
         raise ValueError(f"a line may have {MAX_LINE_CHARACTERS} characters at most")
     when = None
@@ -87,12 +139,11 @@ def _read_line(line: str, root: Path) -> list[dict[str, object]]:
     if word not in ("", "SKIP"):
         raise ValueError(f"{word} does not skip a test, and quarantine would")
     reason = _without_punctuation(remark)
-    issue = reasons.issue_in(reason) or reasons.issue_in(remark) or reasons.only_link(reason)
-    shared = {"issue": issue, "reason": "" if reason == issue else reason, "when": when}
-    return [
-        {"test": _as_entry(test), "error": reasons.error_code(reason), **shared}
-        for test in _tests(ids, root, is_waiver=bool(word))
-    ]
+    fields = reasons.fields(reason, reasons.issue_in(reason) or reasons.issue_in(remark))
+    # A comment with no issue is as likely to be the file's title.
+    if not fields["issue"] and (issue := reasons.issue_in(comment)):
+        fields = reasons.fields(reason or reasons.without_link(comment), issue)
+    return [{"test": test, "when": when, **fields} for test in node_ids(ids, root, is_waiver=bool(word))]
 
 
 def _conditions(platform: str) -> dict[str, str]:
@@ -106,7 +157,7 @@ def _split(line: str) -> tuple[str, str, str]:
     """The ids, the word after them, and the rest. Parameters may hold a `#`, a space or the word SKIP."""
     for end in _ID_END.finditer(line):
         ids = line[: end.start()].strip()
-        if "[" not in ids or ids.endswith("]"):
+        if "[" not in ids or ids.endswith(("]", "]@regexp")):
             word = end["word"] or ""
             return ids, word.upper(), line[end.end() if word else end.start() :].strip()
     return line, "", ""
@@ -118,6 +169,18 @@ def _without_punctuation(remark: str) -> str:
     if wrapped := re.fullmatch(r"\((.*?)\)(?:\s*#\s*(.*))?", remark):
         return wrapped[1].strip() or wrapped[2] or ""
     return remark
+
+
+def node_ids(ids: str, root: Path, is_waiver: bool) -> list[str]:
+    """As entries write them. Raises ValueError."""
+    head, bracket, parameters = ids.partition("[")
+    expression = _EXPRESSION.fullmatch(bracket + parameters)
+    if expression is None:
+        return list(map(_as_entry, _tests(ids, root, is_waiver)))
+    pattern = expression[1].removeprefix("^").removesuffix("$").replace(".*", "\0")
+    if re.search(r"[][(){}|?*+.\\^$]", pattern):
+        raise ValueError("an entry has `*`, but no regular expressions; list the node ids instead")
+    return [f"{test}[{pattern}]".replace("\0", "*") for test in _tests(head, root, is_waiver)]
 
 
 def _tests(ids: str, root: Path, is_waiver: bool) -> list[str]:
@@ -152,6 +215,9 @@ def read_disabled_tests(text: str) -> Iterator[Taken | Refused]:
     document = json.loads(text)
     if not isinstance(document, dict):
         raise ValueError('expected an object such as {"test_x (__main__.TestFoo)": ["URL", ["linux"]]}')
+    if document and not any(len(name) < 2000 and _NAME.fullmatch(name) for name in document):
+        yield unknown_format(1, "")
+        return
     lines = _lines_of_strings(text)
     for name, value in document.items():
         yield from _read_test(lines[name], name, value)
