@@ -94,7 +94,7 @@ def classify_last_words(text: str, patterns: Sequence[str] = (), *, mask: Mask =
 def group_errors(blocks: Iterable[str], patterns: Sequence[str] = ()) -> list[Group]:
     """The likeliest root cause comes first. The blocks are the log's text, cut anywhere."""
     groups: dict[str, Group] = {}
-    for number, (error, _, _) in scan(blocks, compile_patterns(patterns), may_skim=True):
+    for number, (error, _, _, _) in scan(blocks, compile_patterns(patterns), may_skim=True):
         key = error.signature if error.signature in groups or len(groups) < MOST_GROUPS else error.name
         if key not in groups:
             groups[key] = Group(error, number)
@@ -131,11 +131,11 @@ def _distinct(text: str, patterns: Sequence[str], judge: _Judge | None) -> list[
     output = Output(text)
     best: dict[str, tuple[tuple[object, ...], _Found]] = {}
     blocks = [text] if judge else blocks_of(text)
-    for number, finding in scan(blocks, compile_patterns(patterns), may_skim=judge is None):
-        error = finding.error
-        rank = distance_from_cause(error), not error.kernel, finding.evidence is Evidence.WORDING, number
+    for number, match in scan(blocks, compile_patterns(patterns), may_skim=judge is None):
+        error = match.error
+        rank = distance_from_cause(error), not error.kernel, max(match.evidence, Evidence.NUMBER), number
         is_better = error.signature not in best or rank < best[error.signature][0]
-        if is_better and (judge is None or judge(output, number, finding)):
+        if is_better and (judge is None or judge(output, number, match)):
             best[error.signature] = rank, _Found(error, output, number)
     return [found for _, found in sorted(best.values(), key=lambda each: each[0])]
 

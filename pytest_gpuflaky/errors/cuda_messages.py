@@ -17,7 +17,8 @@ _ANNOUNCED = (
     r"(?<![a-z])(?:(?:(?:th)?cuda|hip|rocm|gpu)(?:[ _-]?(?:runtime|driver|api|rt|kernel|call|launch|check))*"
     r"[ _]?(?:err|fail|exception|assert|status|success|safe_?call|warning)"
     rf"|(?:cuda|hip(?=[dfghlms])|gpu(?=[lmsg])|cu(?:{_DRIVER_CALLS}))[a-z]\w*(?:\(|:| (?:fail|return|error))"
-    r"|cuinit|cuerror|\[(?:cuda|hip)\]|cuda(?: runtime| driver)? ?[(:](?!\d)|thrust::|pycuda\."
+    r"|cuinit|cuerror|curesult|gpu api call|musa error"
+    r"|\[(?:cuda|hip)\]|cuda(?: runtime| driver)? ?[(:](?!\d)|thrust::|pycuda\."
     r"|parallel_for failed|failed on \d\w\w step)|\.cuh?[(:]\d|checkcuda|cuda[\w :]{1,45} (?:failed|error)"
     r"|(?:launch \w+ kernel|kvcache\w* failed with"
     r"|(?:allocate|copy|free) [\w ]{0,20}device [\w ]{1,20}) \(?error"
@@ -71,6 +72,9 @@ _VARIANTS = (
     ("no binary for gpu", 209, False),
     ("memory allocation", 2, False),
     ("deinitialized", 4, False),
+    ("load or store instruction on an invalid memory address", 700, True),
+    ("exception occurred on the device while executing a kernel", 719, True),
+    ("unable to allocate enough memory to perform the requested operation", 2, True),
     ("unload of cuda runtime failed", 4, True),
     ("setting the device when a process is active", 708, True),
 )
@@ -93,12 +97,40 @@ _JUST_ANNOUNCED = (
     r"|\[(?:cuda|hip)\]|cuda (?:runtime|driver))[^a-z]*$"
 )
 # A small number before a noun is a count, as in "returned 4 devices".
-_NUMBER = r"(\d\d\d|\d\d?(?! (?!at |in |on |wh|during|from|detected|occurred)[a-z]))(?![\w%]|[.,:/-]\d| ms\b)"
+_NUMBER = (
+    r"(\d\d\d|\d\d?(?! (?!at |in |on |wh|during|from|detected|occurred|\w+=)[a-z]))(?![\w%]|[.,:/-]\d| ms\b)"
+)
 _FILLER = (
-    r"(?::?[ _]?(?:with|error|err|code|status|number|value|no\.|is|was|result|res|detected|returned))*"
+    r"(?::?[ _]{0,2}(?:with|error|err|code|status|number|value|no\.|is|was|result|res|detected|returned))*"
     r"[ :=(#\['\"]{0,5}"
 )
 _FAILED = r"\w{0,40}(?:\([^\n]{0,120}?\))?:? (?:failed|returned|return value|error)"
+# The statuses that bindings spell in their own way, as in ErrorIllegalAddress or Error::ILLEGAL_ADDRESS.
+_OWN_NAMES = (
+    "illegal_?(?:address|instruction)|misaligned_?address|launch_?(?:failure|timeout|out_?of_?resources)"
+    "|no_?binary_?for_?gpu|invalid_?ptx|ecc_?uncorrectable|stream_?capture_?[a-z]+|context_?is_?destroyed"
+)
+_ANY_NAME = r"([a-z]{2}[a-z_]{4,40})\b(?![ .]?[a-z(])"
+# Numbers that are seldom anything else on a line about a GPU. HTTP has taken many of the others.
+_TELLING_NUMBERS = {209, 214, 218, 220, 222, *range(700, 722), *range(801, 805), *range(900, 909), 999}
+_LABELS = (
+    "code",
+    "err",
+    "error",
+    "status",
+    "result",
+    "ret",
+    "rc",
+    "returned",
+    "failed",
+    "failed with",
+    "kernel!",
+)
+_ABOUT_A_GPU = r"cuda|\bgpu(?![\w-])|nvidia|\bcu[a-z_]{4,}\(|\.cuh?\b|launch\w* (?:\w+ )?(?:kernel|$)"
+
+
+def _telling_number(number: str) -> Kind | None:
+    return BY_CODE.get(int(number)) if int(number) in _TELLING_NUMBERS else None
 
 
 def _cuda_name(name: str) -> Kind | None:
@@ -172,6 +204,20 @@ CUDA_RULES = (
     Rule(r"cudaerror[a-z]{1,60}", _cuda_name, Evidence.NAME),
     Rule(r"hiperror([a-z]{1,60})", _hip_name, Evidence.NAME),
     Rule(r"hip_error_?(\w{1,60})", _hip_name, Evidence.NAME),
+    Rule(rf"error(?:_|::|\.|\()?({_OWN_NAMES})\b", _hip_name, Evidence.DESCRIPTION),
+    Rule(rf"error(?:_|::|\.|\(|: )?{_ANY_NAME}", _hip_name, after=r"cuda\w*[^a-z]*$|\(code #?\d+, $"),
+    Rule(rf"cuda(?:error|exception|result)(?:_|::|\.|\(|: ){_ANY_NAME}", _hip_name),
+    Rule(rf"cuda(?:_|::|\()({_OWN_NAMES}|out_?of_?memory)\b", _hip_name, after="err|fail|exception|panic"),
+    Rule(rf"value: (?:\w+\()?({_OWN_NAMES})\b", _hip_name),
+    *(
+        Rule(
+            rf"{label}[ :=(#!\[]{{1,4}}(\d\d\d)(?![\w%]|[.,:/-]\d| ms\b)",
+            _telling_number,
+            Evidence.NUMBER,
+            _ABOUT_A_GPU,
+        )
+        for label in _LABELS
+    ),
     # 300 shares its description with 200.
     *(
         _description(kind.description, code, code in _UNMISTAKABLE)
@@ -194,7 +240,7 @@ CUDA_RULES = (
     _number(rf"curesult{_FILLER}", modern=True),
     _number(r"cuerror\((?:code=)?", modern=True),
     _number(r"unknown error \(", modern=True, after=_ANNOUNCED),
-    _number(r"invalid error code \(", modern=True, after="cuda|kernel"),
+    Rule(rf"invalid error code \({_NUMBER}", _modern_number, Evidence.NUMBER, near=("cuda|kernel|array",)),
     _number(r"myelin \([^\n(]{0,120}?(?:error |failed \()", modern=True),
     _number(r"cudagetdevicecount\(\)\. error "),
     _number(r"cudagetdevicecount\(\)\. did you run [^\n]{0,120}? error "),

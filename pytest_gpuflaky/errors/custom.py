@@ -1,17 +1,48 @@
 """A project's own error messages, from the `patterns` setting."""
 
 import re
+import sys
 import zlib
 from collections.abc import Iterable
-from typing import NamedTuple, cast, get_args
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, cast, get_args
 
 from pytest_gpuflaky.errors.kinds import Kind
 from pytest_gpuflaky.errors.model import Category
 
+if TYPE_CHECKING:
+    import regex
 
-class CustomPattern(NamedTuple):
-    regex: re.Pattern[str]
-    kind: Kind
+SECONDS_PER_LINE = 0.5
+# What `re` takes literally, and `regex` for a fuzzy match or a POSIX class. The group skips what is escaped.
+_LITERAL_IN_RE = r"(\\N\{.*?\}|\\.)|\{(?!\d*,?\d*\})|(?<=\[):"
+
+
+class CustomPattern:
+    def __init__(self, expression: str, kind: Kind) -> None:
+        self.expression, self.kind = expression, kind
+        self._given_up = False
+
+    @cached_property
+    def _regex(self) -> "regex.Pattern[str]":
+        import regex  # Unlike `re`, it can end a search that takes too long.
+
+        expression = re.sub(_LITERAL_IN_RE, lambda found: found[1] or f"\\{found[0]}", self.expression)
+        return regex.compile(expression, regex.VERSION0)
+
+    def find(self, line: str) -> int | None:
+        """Where it matches. Once it has taken too long over a line, it matches nothing in this process."""
+        try:
+            match = None if self._given_up else self._regex.search(line, timeout=SECONDS_PER_LINE)
+        except TimeoutError:
+            self._given_up = True
+            sys.stderr.write(
+                f"\ngpuflaky: gave up on the pattern {self.expression!r} in gpuflaky_patterns, which took "
+                f"over {SECONDS_PER_LINE} s on one line. Errors that only it names now count as ordinary "
+                "failures. Rewrite it without a repeat inside a repeat, such as (a+)+.\n"
+            )
+            return None
+        return match.start() if match else None
 
 
 def compile_patterns(lines: Iterable[str]) -> tuple[CustomPattern, ...]:
@@ -19,6 +50,7 @@ def compile_patterns(lines: Iterable[str]) -> tuple[CustomPattern, ...]:
     return tuple(_compile(line.strip()) for line in lines if line.strip())
 
 
+@cache
 def _compile(line: str) -> CustomPattern:
     word, _, expression = line.partition(":")
     category, expression = word.strip().lower(), expression.strip()
@@ -28,15 +60,14 @@ def _compile(line: str) -> CustomPattern:
             f"The categories are {', '.join(get_args(Category))}."
         )
     try:
-        regex = re.compile(expression)
+        matches_anything = re.search(expression, "")
     except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"{expression!r} is not a regular expression: {error}.") from None
-    if regex.search(""):
+    if matches_anything:
         raise ValueError(
             f"{expression!r} matches empty text, so every failure would count. Make it stricter."
         )
     name = f"CUSTOM_{category.upper()}_{zlib.crc32(ascii(expression).encode()):08X}"
     sticky = category in ("fault", "hardware")
-    return CustomPattern(
-        regex, Kind(name, cast(Category, category), "one of the project's own patterns", sticky)
-    )
+    kind = Kind(name, cast(Category, category), "one of the project's own patterns", sticky)
+    return CustomPattern(expression, kind)

@@ -208,6 +208,13 @@ BY_NAME = {name.lower(): kind for kind in BY_CODE.values() for name in (kind.nam
 _NAMED = (
     Kind("GPU_KERNEL_FAILED", "fault", "a kernel failed, and the message does not say how"),
     Kind("GPU_HANG", "fault", "the GPU stopped making progress and was reset", sticky=True),
+    Kind(
+        "GPU_DEVICE_LOST",
+        "fault",
+        "the driver gave up on this process's work, and took the device away",
+        sticky=True,
+    ),
+    Kind("GPU_PAGE_FAULT", "fault", "a kernel touched memory that is not its own"),
     Kind("GPU_BARRIER_ERROR", "fault", "threads of one block disagreed at a barrier"),
     Kind("GPU_OUT_OF_MEMORY", "memory", "the device is out of memory"),
     Kind("GPU_LOST", "hardware", "the driver can no longer reach the GPU", sticky=True),
@@ -235,6 +242,7 @@ _NAMED = (
     Kind("CUSOLVER_ERROR", "library", "a cuSOLVER call failed"),
     Kind("CUSPARSE_ERROR", "library", "a cuSPARSE call failed"),
     Kind("CUTLASS_ERROR", "library", "a CUTLASS kernel could not be run"),
+    Kind("GPU_LIBRARY_ERROR", "library", "a call to OptiX, nvJPEG or another of the GPU's libraries failed"),
     Kind("MIOPEN_ERROR", "library", "a MIOpen call failed"),
     Kind("ROCBLAS_ERROR", "library", "a rocBLAS or hipBLAS call failed"),
     Kind("TENSORRT_ERROR", "library", "a TensorRT kernel library failed"),

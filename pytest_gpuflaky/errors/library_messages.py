@@ -10,7 +10,7 @@ from pytest_gpuflaky.errors.lines import FAILED_CHECK, Evidence, Rule
 _FAILED = (
     r"(?:lt|dn|sp|_fe)?(?: (?:api|runtime|call|function|status|assert|execution|initialization|internal))?"
     r" (?:error|failure|failed)(?!(?: \([a-z ]+\))?[: =]*(?:\d+[.e][\d-]|\w*success|none|no error))"
-    r"(?: ?[:(,.!]| (?:in|at|with|code|status|encountered|occurred|executing|when)\b| ?\d| \S+:\d|$)"
+    r"(?: ?[:(,.!=#\"]| (?:in|at|with|code|status|encountered|occurred|executing|when)\b| ?\d| \S+:\d|$)"
 )
 # What follows a library's prefix when the name of a call that failed is printed.
 _CALL_FAILED = r"[a-z]\w{2,60}(?:\([^\n]{0,300}\))?:? (?:failed|returned (?:error|status))"
@@ -21,15 +21,12 @@ _SPELT_OUT = (
 )
 _CUDA_LIBRARIES = ("cublas", "cudnn", "cufft", "curand", "cusolver", "cusparse")
 _FAILED_CHECK_OR_EXCEPTION = FAILED_CHECK + r"|runtimeerror: cu\w+ error: $"
-_NOT_CREATED = r"(?:failed to|could not|unable to|cannot) (?:create|initialize) (?:an? |the )?$"
 _FFT = (
     "(?:invalid_(?:plan|type|value|size|device)|(?:alloc|exec|setup)_failed|(?:internal|parse|license)_error"
     "|unaligned_data|incomplete_parameter_list|no_workspace|not_(?:implemented|supported)|missing_dependency"
     "|nv[a-z]+_failure)"
 )
-_DEVICE_MEMORY = r"(?:[\d.,]+ ?\w+ (?:of )?)?(?:(?:cuda|gpu|device) memory|memory on (?:the )?(?:cuda|gpu))"
 _GPU_OBJECT = r"(?:on |the ){0,2}(?:cuda|gpu|hip|rocm) (?:kernel|stream|event|context|graph)"
-_RAISED = r"[a-z](?:error|exception): $"
 _STATUS_LIBRARIES = (
     "cublas cudnn cusolver cusparse curand cutensor cutensornet custatevec cudss nvjpeg "
     "hipblas hipsolver hipsparse hiprand rocblas rocsparse rocfft rocrand"
@@ -172,9 +169,9 @@ RAPIDS_AND_INFERENCE = (
     Rule("larger than the available kv cache memory", "GPU_OUT_OF_MEMORY"),
     Rule("number of tokens that can be stored in kv cache", "GPU_OUT_OF_MEMORY", after="larger than"),
     Rule(r"not enough memory(?:\. please try to increase --mem-fraction| to handle \d)", "GPU_OUT_OF_MEMORY"),
+    Rule("not enough memory, use lower resolution", "GPU_OUT_OF_MEMORY"),
     Rule("some gpus may be occupied by other processes", "GPU_OUT_OF_MEMORY", after="error"),
     Rule(r"error in memory profiling\. initial free memory", "GPU_OUT_OF_MEMORY"),
-    Rule("insufficient gpu memory error", "GPU_OUT_OF_MEMORY"),
     Rule(r"memory allocation error on worker", 2),
     Rule("no visible gpu is found", "GPU_NOT_FOUND", after="error|check failed"),
     Rule(
@@ -190,32 +187,25 @@ RAPIDS_AND_INFERENCE = (
     Rule(r"ggml-cuda\.cu:\d+: (?:cuda|rocm) error", "GPU_KERNEL_FAILED"),
 )
 OTHER_CUDA_PROGRAMS = (
-    Rule("out of gpu memory", "GPU_OUT_OF_MEMORY"),
-    Rule("gpu out of memory", "GPU_OUT_OF_MEMORY"),
     Rule("cudamalloc failed", 2),
     Rule(rf"failed to (?:launch|synchronize|record) {_GPU_OBJECT}", "GPU_KERNEL_FAILED"),
     Rule(rf"error (?:launching|synchronizing|recording) {_GPU_OBJECT}", "GPU_KERNEL_FAILED"),
-    Rule(r"not enough (?:free )?gpu memory", "GPU_OUT_OF_MEMORY", after=_RAISED),
-    Rule(r"insufficient (?:free )?gpu memory", "GPU_OUT_OF_MEMORY", after=_RAISED),
     Rule("cuda failed to initiali[sz]e", "GPU_INIT_FAILED"),
     Rule("failed to initiali[sz]e cuda(?:[.:!]|$| driver| runtime| context)", "GPU_INIT_FAILED"),
     Rule(r"cuda(?:uvm)? memory space failed to allocate", 2),
-    Rule(r"memory allocation (?:failed|failure|error)", "GPU_OUT_OF_MEMORY", after=r"\b(?:cuda|gpu|hip) $"),
     Rule("memory allocation failed out of memory", 2),
-    Rule(rf"failed to allocate {_DEVICE_MEMORY}", "GPU_OUT_OF_MEMORY"),
-    Rule(rf"error allocating {_DEVICE_MEMORY}", "GPU_OUT_OF_MEMORY"),
     Rule(
         r"runtimeerror: no (?:cuda|gpu|hip|rocm|nvidia)(?: gpu| device)?s? (?:\w+ )?(?:found|detected)",
         "GPU_NOT_FOUND",
     ),
     Rule("runtimeerror: (?:cuda|hip) (?:driver |runtime )?initiali[sz]ation fail", "GPU_INIT_FAILED"),
     Rule("cuda kernel (?:launch )?failed ?[:.!]", "GPU_KERNEL_FAILED"),
-    Rule(r"cuda(?:memcpy\w{0,9}|\w{5,6}synchronize|launchkernel)(?:\(\))? failed", "GPU_KERNEL_FAILED"),
 )
 MATH_LIBRARIES = (
     *(_status(rf"{library}_status_\w{{3,60}}") for library in _STATUS_LIBRARIES.split()),
     _status(rf"cufft_{_FFT}\b"),
     _status(rf"hipfft_{_FFT}\b"),
+    _status(r"optix_error_\w{3,60}"),
     _status(r"miopenstatus[a-z]{3,40}"),
     *(
         Rule(f"{library}(?:{_FAILED}|{_CALL_FAILED}|{_SPELT_OUT})", f"{library.upper()}_ERROR")
@@ -230,10 +220,7 @@ MATH_LIBRARIES = (
         for library in ("cublas", "cusolver", "cusparse")
     ),
     Rule(r"miopen\(hip\): error ", "MIOPEN_ERROR"),
-    *(
-        Rule(f"{library}(?:dn|lt)? (?:handle|plan)", f"{library.upper()}_ERROR", after=_NOT_CREATED)
-        for library in _CUDA_LIBRARIES
-    ),
+    *(Rule(library + _FAILED, "GPU_LIBRARY_ERROR") for library in ("optix", "nvjpeg", "cutensor", "nvcomp")),
     Rule("cutlass" + _FAILED, "CUTLASS_ERROR"),
     Rule(r"skcuda\.cublas\.cublas[a-z]+$", "CUBLAS_ERROR"),
     Rule("rocblas" + _FAILED, "ROCBLAS_ERROR"),

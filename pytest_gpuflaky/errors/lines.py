@@ -4,12 +4,13 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
+from functools import cached_property
 from typing import NamedTuple
 
 from pytest_gpuflaky.errors import mentions
-from pytest_gpuflaky.errors.custom import CustomPattern
 from pytest_gpuflaky.errors.kinds import BY_CODE, NAMED, Kind, distance_from_cause, outlasts_handling
 from pytest_gpuflaky.errors.model import GpuError
+from pytest_gpuflaky.errors.prefixes import Prefixes
 
 Meaning = int | str | Callable[[str], Kind | None]
 
@@ -46,6 +47,8 @@ class Evidence(IntEnum):
     DESCRIPTION = 1
     NUMBER = 2
     WORDING = 3
+    GIST = 4
+    """Nobody listed this wording, but it says that a piece of GPU work failed."""
 
 
 class Rule:
@@ -54,7 +57,8 @@ class Rule:
     `pattern` is matched against lower-case lines. It must start with literal text, by which it is looked
     up, and must spell digits as `\\d`, since lines are first compared with their digits masked.
     `meaning` is a CUDA number, the name of a kind, or a reader for the pattern's last group (for the
-    whole match, if it has none). `after` is a pattern that must come shortly before on the same line.
+    whole match, if it has none). `after` is a pattern that must come shortly before on the same line. Each
+    pattern of `near` must be found nearby on the line, on either side, and `unless` must not.
     With `starts_a_clause`, the match must follow punctuation or a word such as "error", not just any word.
     """
 
@@ -65,22 +69,21 @@ class Rule:
         evidence: Evidence = Evidence.WORDING,
         after: str = "",
         starts_a_clause: bool = False,
+        near: tuple[str, ...] = (),
+        unless: str = "",
     ) -> None:
         self.pattern, self.meaning, self.evidence = pattern, meaning, evidence
-        self.after, self.starts_a_clause = after, starts_a_clause
+        self.after, self.starts_a_clause, self.near, self.unless = after, starts_a_clause, near, unless
         start = _LITERAL_START.match(pattern)
         self.key = start[0].replace("\\", "") if start else ""
         self.word: str = max(_WORD.findall(self.key), key=len)
         self.has_reader = callable(meaning)
         self.reads_digits = evidence is Evidence.NUMBER or (self.has_reader and "\\d" in pattern)
-        self._regex: re.Pattern[str] | None = None
 
-    @property
+    @cached_property
     def regex(self) -> re.Pattern[str]:
         # Compiling every rule would take many times longer than all the rest of a first call.
-        if self._regex is None:
-            self._regex = re.compile(self.pattern, re.MULTILINE | re.ASCII)
-        return self._regex
+        return re.compile(self.pattern, re.MULTILINE | re.ASCII)
 
     def read(self, match: re.Match[str]) -> Kind | None:
         if isinstance(self.meaning, int):
@@ -95,6 +98,8 @@ class LineMatch(NamedTuple):
     evidence: Evidence
     line: str
     """In lower case."""
+    raised: bool
+    """Whether the line names an exception, as the last line of a traceback does."""
 
 
 class _Hit(NamedTuple):
@@ -103,42 +108,58 @@ class _Hit(NamedTuple):
     match: re.Match[str]
 
 
-def read_line(line: str, rules: Iterable[Rule]) -> LineMatch | None:
+def read_line(line: str, rules: Iterable[Rule], prefixes: Prefixes) -> LineMatch | None:
     lower = line.lower()
     searched = mentions.without_test_names(lower)
-    statement = mentions.statement_of(searched)
+    start = len(lower) - len(prefixes.remove(lower))
+    statement = mentions.statement_of(searched[start:])
     if mentions.is_mention(statement):
         return None
     hits = [hit for rule in rules if (hit := _first_hit(rule, searched))]
     if not hits or mentions.is_handled(statement):
         return None
+    hits = [hit for hit in hits if hit.evidence is not Evidence.GIST] or hits
     hits.sort(key=lambda hit: hit.match.start())
-    before, after = _before(hits[0].match), searched[hits[0].match.end() :]
+    first = hits[0].match
+    before, after = _before(first, start), searched[first.end() :]
     if mentions.is_quoted(before) or mentions.is_talked_about(before) or mentions.is_denied(after):
         return None
     best = min(_trusted(hits, lower), key=lambda hit: (distance_from_cause(hit.kind), hit.evidence))
-    if not outlasts_handling(best.kind) and mentions.is_python_warning(statement):
+    raised = bool(mentions.exception_named(statement))
+    if not raised and _is_survived(best.kind, searched, first.start()):
         return None
     error = best.kind.error(_message(line, statement, best.match.start()), _detail(best, line))
-    return LineMatch(error, best.evidence, lower)
+    return LineMatch(error, best.evidence, lower, raised)
 
 
-def read_custom(line: str, patterns: Iterable[CustomPattern]) -> LineMatch | None:
-    for regex, kind in patterns:
-        if match := regex.search(line):
-            lower = line.lower()
-            statement = mentions.statement_of(lower)
-            if mentions.is_mention(statement) or mentions.is_quoted(_before(match).lower()):
-                return None
-            return LineMatch(kind.error(_message(line, statement, match.start())), Evidence.NAME, lower)
-    return None
+def read_custom(line: str, kind: Kind, position: int, prefixes: Prefixes) -> LineMatch | None:
+    """Read a line that one of the project's own patterns matches."""
+    lower = line.lower()
+    statement = mentions.statement_of(prefixes.remove(lower))
+    if mentions.is_mention(statement) or mentions.is_quoted(prefixes.remove(lower[:position][-_LOOK_BACK:])):
+        return None
+    raised = bool(mentions.exception_named(statement))
+    return LineMatch(kind.error(_message(line, statement, position)), Evidence.NAME, lower, raised)
+
+
+def _is_survived(kind: Kind, line: str, position: int) -> bool:
+    """Whether the way in which the error at `position` is logged shows that the program goes on."""
+    if kind.sticky:
+        return False
+    if mentions.is_failed_try(line):
+        return True
+    if outlasts_handling(kind) and not mentions.is_about_starting(line):
+        return False
+    level = mentions.calm_level(line[:position])
+    # Libraries for collectives log their errors as warnings.
+    return bool(level) and not (mentions.is_grave(line) or (kind.category == "collective" and level == "w"))
 
 
 def _first_hit(rule: Rule, lower: str) -> _Hit | None:
     checks = 0
     for match in rule.regex.finditer(lower):
         if (kind := rule.read(match)) and _stands_alone(rule, match):
-            if not rule.after or re.search(rule.after, _before(match)):
+            if _fits_context(rule, match):
                 return _Hit(kind, rule.evidence, match)
             checks += 1
             if checks == _CHECKS_PER_RULE:
@@ -146,9 +167,19 @@ def _first_hit(rule: Rule, lower: str) -> _Hit | None:
     return None
 
 
-def _before(match: re.Match[str]) -> str:
+def _fits_context(rule: Rule, match: re.Match[str]) -> bool:
+    before = _before(match)
+    if rule.after and not re.search(rule.after, before):
+        return False
+    around = before + match.string[match.start() : match.end() + _LOOK_BACK]
+    return all(re.search(each, around) for each in rule.near) and not (
+        rule.unless and re.search(rule.unless, around)
+    )
+
+
+def _before(match: re.Match[str], start: int = 0) -> str:
     # GitHub puts the job's name, which often has "GPU" in it, before a tab.
-    return match.string[max(0, match.start() - _LOOK_BACK) : match.start()].rpartition("\t")[2]
+    return match.string[max(start, match.start() - _LOOK_BACK) : match.start()].rpartition("\t")[2]
 
 
 def _stands_alone(rule: Rule, match: re.Match[str]) -> bool:

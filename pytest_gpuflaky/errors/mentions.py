@@ -16,12 +16,12 @@ _EXCEPTION = re.compile(r"([\w.]{0,120}(?:error|exception)\w{0,40})(?:\(\w+\))?(
 _CODE = re.compile(
     r"(?:if|for|while(?! \w+ing )|with|case|else)\b.*[:{;)]$|return [^ ]+(?:$|[(,])|from \S+ import "
     r"|(?:[\w.\[\]]+, )*[\w.\[\]]+ +[+|]?= |\w+ \w+ = .*;$"
-    r"|(?:\w+\.)*(?:assert\w*|printf?)\(|\w+\.[\w.]+\(f?[\"']"
+    r"|(?:else )?if \(|(?:\w+\.)*(?:assert\w*|printf?)\(|\w+\.[\w.]+\(f?[\"']"
     r"|[\"'].*(?:[\"'][,)\]]+$|[\"'] (?:[=!]=|in|not) )|[\w.]+(?<!error)(?<!exception)\((?!.*\)[ :]).*\);?$"
 )
 _CODE_STARTS = (
     "raise ", "assert ", "elif ", "def ", "class ", "import ", "except ", "throw ", "yield ", "lambda ",
-    "#", "@", '"""', "'''", "+ ", "? ", "- ", "//", "/* ", "* cuda", "match=", "reason=",
+    "#", "@", '"""', "'''", "+ ", "? ", "- ", "//", "/* ", "* cuda", "match=", "reason=", "<< ",
     "r'", 'r"', 'f"', "f'",
 )  # fmt: skip
 _JSON_FIELD = r'"\w{0,20}(?:error|message|detail|exception)":'
@@ -29,7 +29,7 @@ _JSON_FIELD = r'"\w{0,20}(?:error|message|detail|exception)":'
 _LINE_NUMBER = re.compile(r"(?:-*> ?|[│❱ ]+)?\d+[ |│]+")
 _ADVICE_CUES = ("if you ", "in case of ", "tip: ", "checking for ", "searching for ", "not raise ")
 _DENIALS = (":false", ":no", ":none", "=false")
-_OPEN_QUOTE = r"(?:[(\[,=]|\bin) ?[rfb]{0,2}(?:\"[^\"]*|'[^']*)$"
+_OPEN_QUOTE = r"(?:[(\[,=]|\bin|<<) ?[rfb]{0,2}(?:\"[^\"]*|'[^']*)$"
 _TEST_NAME = r"\btest[\w:]*(?:\[.{0,200}?\](?=[\s)]|$))?"
 _COMPILER = r"\(\d+\): (?:error|warning)[: ]|:\d+:\d+: (?:fatal error|error|warning|note)"
 
@@ -59,8 +59,29 @@ _HANDLED = (
     "harmless", "be ignored", "not a failure", "skipping", "as expected", "continuing", "trying again",
     "non-fatal", "nonfatal", "suppressed", "(ignored)", "not an error", "is expected", "will be skipped",
     ", reducing batch", ". reducing batch", "trying batch", "trying with", "trying a smaller", "cpu instead",
-    "switching to cpu", "ignored error",
+    "switching to cpu", "ignored error", "falls back", "fell back", "cpu fallback", "using cpu",
+    "using the cpu", "running on cpu", "will not be used", "will be disabled",
 )  # fmt: skip
+# These also speak for the lines just before them.
+_FALLBACKS = ("falling back", "fallback to", "retrying", "cpu instead", "using cpu", "switching to cpu")
+# A word, as most loggers write it, or a letter, as glog, TensorRT and ONNX Runtime do.
+_CALM_LEVEL = (
+    r"(?<![\w./-])(?<!debug=)(?:(?<![a-z]{3} )(info|debug)|(warn(?:ing)?))\b(?![./=(-]| =)|ccl (info)"
+    r"|[a-z](warning): |\b([iw])\d{3,4} \d|(?:^|[:\]] |\[)([iw])[ \]:]"
+)
+_LONGEST_HEAD = 300
+_ENDED = r"(?<!cudnn)(?<=[a-z])(?:error|exception): |(?<!non)(?<!non-)fatal|terminat|what\(\):|check failed"
+# Errors that libraries log as warnings, and another program's error line inside a calm one.
+_LOUDER = r"op_requires|\(rounded to|current allocation summary|ccl warn|cuda warning|\[e(?:rror)?[ \]\d]"
+_TRIES = (
+    "failed call to cuinit",
+    "ggml_cuda_init: ",
+    "[rmm] [",
+    "pinned memory",
+    "pinned host memory",
+    "bytes on host",
+)
+_STARTING = ("cuinit", "getdevicecount", "cuda initialization", "init failure", "initialize backend")
 
 _HANDLING = "during handling of the above exception"
 _LONGEST_MESSAGE = 12
@@ -148,7 +169,7 @@ def is_talked_about(before: str) -> bool:
     words = before[-60:].removesuffix("cuda error: ").split()
     while words and words[-1] in ("a", "an", "the", "any"):
         words.pop()
-    return bool(words) and words[-1] in _LEAD_INS
+    return bool(words) and words[-1] in _LEAD_INS and words[-2:] != ["could", "not"]
 
 
 def is_denied(after: str) -> bool:
@@ -161,9 +182,24 @@ def is_handled(statement: str) -> bool:
     return says_it_went_on(statement) and not exception_named(statement)
 
 
-def is_python_warning(statement: str) -> bool:
-    """PyTorch's warning that CUDA cannot start is left out: it is the only place that gives the reason."""
-    return "warning: " in statement and bool(re.search(r"[a-z]warning: (?!cuda initialization)", statement))
+def calm_level(start: str) -> str:
+    """The initial of "debug", "info" or "warning", if a line that starts so has that level."""
+    level = re.search(_CALM_LEVEL, start[:_LONGEST_HEAD])
+    return level[level.lastindex or 0][0] if level else ""
+
+
+def is_grave(line: str) -> bool:
+    """Whether the line passes on a real error, whatever its own level."""
+    return bool(re.search(_ENDED, line) or re.search(_LOUDER, line))
+
+
+def is_failed_try(line: str) -> bool:
+    """Whether the line tells of something that programs try, and do without."""
+    return any(map(line.__contains__, _TRIES)) and not re.search(_ENDED, line)
+
+
+def is_about_starting(line: str) -> bool:
+    return any(map(line.__contains__, _STARTING))
 
 
 def says_it_went_on(line: str) -> bool:
@@ -175,18 +211,54 @@ def with_thrown_types(text: str) -> str:
     return re.sub(_UNCAUGHT, r"\2 \1:", text) if "what():" in text else text
 
 
-def listed_source(lines: list[str]) -> set[int]:
-    """The indexes of the source lines that Python and pytest show in a traceback."""
-    listed: set[int] = set()
-    for index in [index for index, line in enumerate(lines[:-1]) if "def " in line or 'file "' in line]:
-        if index in listed:
-            continue
-        body = body_of(lines[index])
-        if body.startswith(("    def ", "    async def ")):
-            listed.update(_indented_after(lines, index))
-        elif 'file "' in body and _indentation(body_of(lines[index + 1])) > _indentation(body):
-            listed.add(index + 1)
-    return listed
+class Surroundings:
+    """What only its neighbours tell about each line of a text. Lines are given by their indexes."""
+
+    def __init__(self, text: str) -> None:
+        self._text, self._lines = text, text.split("\n")
+        self.quoted = self._listed_source() | self._explained_comparisons()
+        self.handled = self._handled_errors()
+        """The lines of each exception during whose handling another was raised, with that other's type."""
+        self.survived = {index - back for index in self._having(*_FALLBACKS) for back in range(1, 5)}
+        self.survived.update(index + 1 for index in self._having("allocate pinned memory"))
+
+    def _having(self, *words: str) -> list[int]:
+        present = [word for word in words if word in self._text]
+        return sorted({index for word in present for index, line in enumerate(self._lines) if word in line})
+
+    def _listed_source(self) -> set[int]:
+        """The source lines that Python and pytest show in a traceback."""
+        lines, listed = self._lines, set[int]()
+        for index in self._having("def ", 'file "'):
+            if index in listed or index + 1 == len(lines):
+                continue
+            body = body_of(lines[index])
+            if body.startswith(("    def ", "    async def ")):
+                listed.update(_indented_after(lines, index))
+            elif 'file "' in body and _indentation(body_of(lines[index + 1])) > _indentation(body):
+                listed.add(index + 1)
+        return listed
+
+    def _explained_comparisons(self) -> set[int]:
+        """The lines in which pytest and unittest show how two values differ."""
+        explained: set[int] = set()
+        for start in self._having("assert ", " element "):
+            statement = "" if start in explained else statement_of(self._lines[start])
+            if statement.startswith(("first differing element ", "first extra element ")):
+                explained.update((start + 1, start + 2))
+            elif statement.startswith(("assert ", "assertionerror: assert ")) or " - assert" in statement:
+                explained.update(_deeper_than(self._lines, start))
+        return explained
+
+    def _handled_errors(self) -> dict[int, str]:
+        lines, markers, handled = self._lines, self._having(_HANDLING), {}
+        for marker, end in zip(markers, [*markers[1:], len(lines)], strict=False):
+            raised = next(filter(None, (_exception_on(lines[index]) for index in range(marker + 1, end))), "")
+            for index in range(marker - 1, max(-1, marker - _LONGEST_MESSAGE), -1):
+                handled[index] = raised
+                if _exception_on(lines[index]) or _HANDLING in lines[index]:
+                    break
+        return handled
 
 
 def _indented_after(lines: list[str], start: int) -> Iterator[int]:
@@ -195,18 +267,6 @@ def _indented_after(lines: list[str], start: int) -> Iterator[int]:
         if body.strip() and not body.startswith(("    ", ">   ")):
             return
         yield index
-
-
-def explained_comparisons(lines: list[str]) -> set[int]:
-    """The indexes of the lines in which pytest and unittest show how two values differ."""
-    explained: set[int] = set()
-    for start in [index for index, line in enumerate(lines) if "assert " in line or " element " in line]:
-        statement = "" if start in explained else statement_of(lines[start])
-        if statement.startswith(("first differing element ", "first extra element ")):
-            explained.update((start + 1, start + 2))
-        elif statement.startswith(("assert ", "assertionerror: assert ")) or " - assert" in statement:
-            explained.update(_deeper_than(lines, start))
-    return explained
 
 
 def _deeper_than(lines: list[str], start: int) -> Iterator[int]:
@@ -224,19 +284,6 @@ def _deeper_than(lines: list[str], start: int) -> Iterator[int]:
 
 def _indentation(body: str) -> int:
     return len(body) - len(body.lstrip(" |"))
-
-
-def handled_errors(lines: list[str]) -> dict[int, str]:
-    """The lines of each exception that was being handled when another was raised, with that other's type."""
-    markers = [index for index, line in enumerate(lines) if _HANDLING in line]
-    handled = {}
-    for marker, end in zip(markers, [*markers[1:], len(lines)], strict=False):
-        raised = next(filter(None, (_exception_on(lines[index]) for index in range(marker + 1, end))), "")
-        for index in range(marker - 1, max(-1, marker - _LONGEST_MESSAGE), -1):
-            handled[index] = raised
-            if _exception_on(lines[index]) or _HANDLING in lines[index]:
-                break
-    return handled
 
 
 def _exception_on(line: str) -> str:

@@ -14,10 +14,9 @@ _FATAL = (
     r"what\(\):|terminate called|terminating (?:due to|with) uncaught|check failed|fatal|abort(?:ing|ed)"
     r"|panic|gpuassert|watchdog|(?:^|[ \[])f\d{0,4} "  # glog's level
 )
-_CALM_LEVEL = r"\b(?:info|debug|(?<!nccl )warn|warning|note)\b|(?:^|[:\]] |\[|:\[)[iw]\d{0,4}[ \]]"
 _ERROR_LEVEL = r"\b(?:ERROR|CRITICAL|SEVERE)\b|(?:^|[:\]] |\[)E\d{0,4}[ \]]|(?i:[\[\"=]error[\]\" ])"
-# TensorFlow logs these as errors, and then goes on without the GPU or with less memory.
-_SURVIVED = r"failed call to cuinit|failed to allocate .{1,60} from device|\[rmm\]"
+# TensorFlow logs this as an error, and then tries again with less.
+_SURVIVED = r"failed to allocate .{1,60} from device"
 # A test tells of an error that it provoked. pytest's log format names the file that logged.
 _FROM_THE_TEST = r"\bexpected\b|\b(?:test_\w+|\w+_test|conftest)\.py:\d+ "
 _GIVES_UP = r"\bfailed\b|\bdied\b|\bcrashed\b|\bexiting\b|\.(?:cuh?|cpp|cc|c|h|hpp)[:( ]+\d"
@@ -54,15 +53,15 @@ class _Traceback:
 
 
 class Output:
-    """The methods take a finding and the number of its line."""
+    """The methods take a match and the number of its line."""
 
     def __init__(self, text: str) -> None:
         self._text = text
         self._tracebacks: dict[int, _Traceback] = {}
 
-    def counts(self, number: int, finding: LineMatch) -> bool:
+    def counts(self, number: int, match: LineMatch) -> bool:
         """Whether the error ended the process that printed it, or the work that it was asked for."""
-        index, line, ruinous = number - 1, finding.line, outlasts_handling(finding.error)
+        index, line, ruinous = number - 1, match.line, outlasts_handling(match.error)
         if re.search(_FATAL, line):
             return True
         if _is_calm(line) or re.search(_FROM_THE_TEST, line):
@@ -73,17 +72,17 @@ class Output:
             return False
         if ruinous or re.search(_ERROR_LEVEL, self._lines[index][:200]):
             return True
-        if mentions.exception_named(mentions.statement_of(line)) and _speaker(self._lines[index]):
+        if match.raised and _speaker(self._lines[index]):
             return True
         return index >= self._start_of_last_words and bool(re.search(_GIVES_UP, line))
 
-    def explains_death(self, number: int, finding: LineMatch) -> bool:
-        if finding.error.sticky or self.counts(number, finding):
+    def explains_death(self, number: int, match: LineMatch) -> bool:
+        if match.error.sticky or self.counts(number, match):
             return True
         index = number - 1
-        if index < self._start_of_last_words or _is_calm(finding.line) or self._went_on(index):
+        if index < self._start_of_last_words or _is_calm(match.line) or self._went_on(index):
             return False
-        return outlasts_handling(finding.error) or not self._traceback_of(index)
+        return outlasts_handling(match.error) or not self._traceback_of(index)
 
     def quote(self, number: int) -> tuple[str | None, str]:
         """Who wrote this line, and the traceback or the few lines to which it belongs."""
@@ -177,7 +176,9 @@ def _lines_in_message(first: str) -> int:
 def _is_calm(line: str) -> bool:
     """Whether the line is logged below the level of an error. A message's own words set no level."""
     before_message = re.split(r"\w(?:error|exception): ", line, maxsplit=1)[0]
-    return bool(re.search(_CALM_LEVEL, before_message) or re.search(_SURVIVED, line))
+    return bool(
+        (mentions.calm_level(before_message) and "ccl warn" not in line) or re.search(_SURVIVED, line)
+    )
 
 
 def _speaker(line: str) -> str | None:

@@ -16,12 +16,14 @@ from pytest_gpuflaky.errors import mentions
 from pytest_gpuflaky.errors.backend_messages import BACKEND_RULES
 from pytest_gpuflaky.errors.cuda_messages import CUDA_RULES, NVIDIA_DRIVER
 from pytest_gpuflaky.errors.custom import CustomPattern
+from pytest_gpuflaky.errors.gists import GIST_RULES
 from pytest_gpuflaky.errors.kinds import outlasts_handling
 from pytest_gpuflaky.errors.library_messages import LIBRARY_RULES
 from pytest_gpuflaky.errors.lines import LineMatch, Rule, read_custom, read_line
 from pytest_gpuflaky.errors.model import GpuError
+from pytest_gpuflaky.errors.prefixes import Prefixes
 
-RULES = (*CUDA_RULES, *LIBRARY_RULES, *NVIDIA_DRIVER, *BACKEND_RULES)
+RULES = (*CUDA_RULES, *LIBRARY_RULES, *NVIDIA_DRIVER, *BACKEND_RULES, *GIST_RULES)
 _WORDS = {rule.word for rule in RULES}
 BLOCK_SIZE = 1 << 18
 # A longer line is read in overlapping pieces, each behind the line's head, which says what sort it is.
@@ -56,10 +58,10 @@ def scan(
     reader = _Reader(patterns, may_skim)
     previous: tuple[int, str] | None = None
     for lines, numbers in _lines_in(blocks):
-        for index, finding in reader.read(lines):
-            place = numbers[index], finding.error.signature
+        for index, match in reader.read(lines):
+            place = numbers[index], match.error.signature
             if place != previous:
-                yield numbers[index], finding
+                yield numbers[index], match
             previous = place
 
 
@@ -99,70 +101,86 @@ class _Reader:
     def __init__(self, patterns: Sequence[CustomPattern], may_skim: bool) -> None:
         self._patterns = patterns
         self._rules: dict[bytes, tuple[Rule, ...]] = {}
-        self._findings: dict[tuple[object, ...], LineMatch | None] = {}
+        self._matches: dict[object, LineMatch | None] = {}
+        self._prefixes = Prefixes()
         self._cached_characters = 0
         self._readings_left = CLOSE_READINGS if may_skim else inf
         self._precedents: dict[tuple[object, ...], LineMatch] = {}
 
     def read(self, lines: list[str]) -> Iterator[tuple[int, LineMatch]]:
         lower = "\n".join(lines).lower()
-        found = self._built_in(lines, lower)
-        if self._patterns:
-            for index, line in enumerate(lines):
-                if finding := read_custom(line, self._patterns):
-                    found[index] = finding
+        found = self._built_in(lines, lower) | self._custom(lines)
         if not found:
             return
-        lower_lines = lower.split("\n")
-        quoted = mentions.listed_source(lower_lines) | mentions.explained_comparisons(lower_lines)
-        handled = mentions.handled_errors(lower_lines)
-        for index, finding in sorted(found.items()):
-            raised = handled.get(index)
-            if raised and (raised == "assertionerror" or not outlasts_handling(finding.error)):
+        around = mentions.Surroundings(self._prefixes.remove(lower))
+        for index, match in sorted(found.items()):
+            error, later = match.error, around.handled.get(index)
+            if (
+                index in around.quoted
+                or later == "assertionerror"
+                or (later and not outlasts_handling(error))
+            ):
                 continue
-            if "cudbg_exception_" in finding.line:
-                error = _with_kernel(finding.error, lines[index + 1 : index + _CORE_DUMP_LINES])
-                finding = finding._replace(error=error)
-            if index not in quoted:
-                yield index, finding
+            if index in around.survived and not (match.raised or error.sticky):
+                continue
+            if "cudbg_exception_" in match.line:
+                following = lines[index + 1 : index + _CORE_DUMP_LINES]
+                yield index, match._replace(error=_with_kernel(error, following))
+            else:
+                yield index, match
+
+    def _custom(self, lines: list[str]) -> dict[int, LineMatch]:
+        found = {}
+        for pattern in reversed(self._patterns):
+            places = {line: place for line in set(lines) if (place := pattern.find(line)) is not None}
+            for index in compress(count(), map(places.__contains__, lines)):
+                self._prefixes.learn(lines, index)
+                if match := read_custom(lines[index], pattern.kind, places[lines[index]], self._prefixes):
+                    found[index] = match
+        return found
 
     def _built_in(self, lines: list[str], lower: str) -> dict[int, LineMatch]:
         shapes = _shapes(lower)
         distinct = set(shapes)
         self._learn(distinct)
         matched = {shape: rules for shape in distinct if (rules := self._rules[shape])}
+        numeric = {
+            rules: [rule.regex for rule in rules if rule.reads_digits] for rules in set(matched.values())
+        }
         found = {}
         for index in compress(count(), map(matched.__contains__, shapes)) if matched else ():
-            line, rules = lines[index], matched[shapes[index]]
+            key: object = shapes[index]
+            rules = matched[shapes[index]]
             # Lines of one shape mean the same, except where a rule reads a number.
-            numbers = [tuple(rule.regex.findall(line.lower())) for rule in rules if rule.reads_digits]
-            key = (shapes[index], *numbers)
-            if key not in self._findings:
-                self._findings[key] = self._read(line, rules)
-                self._cached_characters += len(line)
-            if finding := self._findings[key]:
-                found[index] = finding
+            if readers := numeric[rules]:
+                key = (key, *(tuple(reader.findall(lines[index].lower())) for reader in readers))
+            if key not in self._matches:
+                self._prefixes.learn(lines, index)
+                self._matches[key] = self._read(lines[index], rules)
+                self._cached_characters += len(lines[index])
+            if match := self._matches[key]:
+                found[index] = match
         return found
 
     def _read(self, line: str, rules: tuple[Rule, ...]) -> LineMatch | None:
         self._readings_left -= 1
         if self._readings_left > 0:
-            return read_line(line, rules)
+            return read_line(line, rules, self._prefixes)
         kinds = [
             tuple(map(rule.read, rule.regex.finditer(line.lower()))) for rule in rules if rule.has_reader
         ]
         key = (rules, *kinds)
         if key in self._precedents:
             return self._precedents[key]
-        finding = read_line(line, rules)
-        if finding and len(self._precedents) < CLOSE_READINGS:
-            self._precedents[key] = finding
-        return finding
+        match = read_line(line, rules, self._prefixes)
+        if match and len(self._precedents) < CLOSE_READINGS:
+            self._precedents[key] = match
+        return match
 
     def _learn(self, shapes: set[bytes]) -> None:
         """Work out which rules match each shape that has not been seen."""
         if self._cached_characters > _CACHED_CHARACTERS:
-            self._rules, self._findings, self._cached_characters = {}, {}, 0
+            self._rules, self._matches, self._cached_characters = {}, {}, 0
         new = list(shapes.difference(self._rules))
         self._rules.update(dict.fromkeys(new, ()))
         joined = b"\n".join(new)

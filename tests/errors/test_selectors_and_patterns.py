@@ -90,3 +90,24 @@ def test_an_own_pattern_overrides_the_table():
 def test_bad_patterns(line, complaint):
     with pytest.raises(ValueError, match=complaint):
         compile_patterns([line])
+
+
+def test_a_pattern_that_backtracks_is_given_up_with_one_notice(capsys):
+    patterns = [r"fault: stuck (a|aa)+$", "memory: pool exhausted"]
+    text = "stuck " + "a" * 80 + "!"
+    assert classify(text, patterns) is None
+    assert classify(f"{text}\npool exhausted", patterns).category == "memory"
+    assert capsys.readouterr().err.count("gave up on the pattern 'stuck (a|aa)+$'") == 1
+
+
+def test_that_notice_reaches_the_terminal_and_the_failure_stands(suite):
+    suite.write("test_it.py", "def test_it(): raise ValueError('stuck ' + 'a' * 80 + '!')")
+    result = suite.pytest("-q", "--gpuflaky-patterns=fault: stuck (a|aa)+$")
+    assert result.status == 1
+    assert "gave up on the pattern" in result.output
+
+
+@pytest.mark.parametrize("expression", ["step{e}", "slot {id}", r"tile\{2\}x{2}"])
+def test_braces_mean_what_they_do_in_re(expression):
+    assert classify(r"step{e} slot {id} tile{2}xx", [f"fault: {expression}"])
+    assert classify("an ordinary failure", [f"fault: {expression}"]) is None

@@ -1,0 +1,132 @@
+"""Rules for whole kinds of failure, in wordings that nobody has listed.
+
+A line needs words for the failure, a sign of a GPU, and nothing that points elsewhere. These rules count only
+where no other rule reads the line.
+"""
+
+from pytest_gpuflaky.errors.lines import Evidence, Rule
+
+# Signs of a GPU. A host's name, such as gpu-3 or gpu01, is none, nor is a folder's.
+_ON_A_GPU = (
+    r"(?<![a-z/-])(?:cuda|w?gpus?(?!-\d|\d\d)|rocm|hip(?![a-z])|vulkan|metal|opencl|vram|mps(?![a-z]))(?!/)"
+    r"|\.cuh?\b|/cuda/\S*\.(?:h|hpp|cc|cpp)\b|\(device\)|kv.?cache|kv pool|device memory"
+)
+_DEVICE = r"(?:cuda|gpu|hip|rocm|device|video|graphics|vulkan|metal|opencl|[nxh]pu|mlu|musa|hbm)"
+_APIS = ("cuda", "gpu", "hip", "opencl", "vulkan", "metal")
+_LIBRARIES = ("cublas", "cudnn", "cufft", "curand", "cusolver", "cusparse", "cutlass", "miopen", "rocblas")
+
+# How a failure is said.
+_SAID_AS_AN_ERROR = r"error|exception|fail|fatal|abort|panic|what\(\)|\[e\]"
+_RAISED = r"[a-z ](?:error|exception): |what\(\):|check failed|panicked|fatal|\[error\]|\berror:"
+_JUST_RAISED = r"(?:[a-z](?:error|exception):|what\(\):|fatal:?) +$"
+_COULD_NOT = (
+    r"(?:fail(?:ed|s)? to|unable to|cannot|can't|could not|couldn't|error(?: occurred| while| when)*) "
+)
+_NO_MEASURE = r"(?![: =]*(?:\d+[.e][\d-]|\w*success|none|no error))"
+_SHORTAGES = (
+    r"out of (?:\w+ )?(?:memory|vram)",
+    r"outofmemory(?!error)",
+    r"oom\b(?!-)",
+    *(
+        rf"{no} enough (?:\w+ ){{0,3}}(?:memory|vram|space)"
+        for no in ("not", "no", "not have", "doesn't have")
+    ),
+    r"insufficient (?:\w+ ){0,2}(?:memory|vram)",
+    r"memory (?:is )?(?:not enough|insufficient|exhausted|full)",
+    r"alloc(?:ation)?(?: of [\w .]{1,30})? (?:fail|error)",
+    r"malloc fail",
+    r"exceeds? (?:the )?(?:available|free) (?:\w+ ){0,2}(?:memory|vram)",
+    r"requires more (?:gpu|video) memory",
+)
+_CALL_FAILED = (
+    r"(?:mem(?:cpy|set)|(?:stream|event|device|ctx|thread)(?:synchroni|create|record|wait)|(?:graph)?launch"
+    r"|free|enqueue|finish|queue(?:submit|wait)|waitfor)\w{0,30}(?:\([^\n]{0,120}\))?:? fail"
+)
+_API_FAILED = (
+    r"(?:[ -](?:runtime|driver|api|call|function|operation|execution|context|stream|dispatch|copy|transfer))+"
+    rf" (?:failed|failure|error|exception)\b{_NO_MEASURE}"
+)
+_API_ERROR = r" (?:error|failure|exception)(?:[.!]?$| (?:at|in|when|while|during|encountered|occurred)\b)"
+_LIBRARY_FAILED = (
+    rf"(?:{_RAISED}).*(?:fail|error internal|internal error|no kernel found|not initiali[sz]ed)"
+    rf"|{_COULD_NOT}(?:creat|initiali[sz]|run|execut|call|launch|set|enqueu|destroy)"
+    rf"\w* (?:[\w-]+ ){{0,3}}(?:{'|'.join(_LIBRARIES)})"
+    r"|(?:gemm|matmul|conv\w*|kernel|plan|handle|graph|operation|forward|backward|creation|launch|execut\w+"
+    rf"|init\w*|routine|call|workspace) (?:failed|failure|error)\b{_NO_MEASURE}"
+)
+
+# What points elsewhere: to the host's memory, to a test's own judgement, or to what is installed.
+_NOT_THE_DEVICE_FULL = (
+    r"host(?!name)|(?<![a-z])cpu|system (?:memory|ram)|pinned|shared mem|java|slurm|srun|kill|disk|errno"
+    r"|cannot allocate memory(?! (?:on|for|in) )|nvcc|ptxas|compil|bad_alloc|left on device"
+    r"|leak|freed|releas|reclaim|\bexpected"
+)
+_JUDGED = (
+    r"assert(?:ion)?error|internal assert|valueerror|notimplemented|\btest|\bexpected"
+    r"|match|agree|converge|toleran|accura|differ|too (?:large|high)"
+)
+_NOT_AT_RUN_TIME = (
+    rf"{_JUDGED}|import|load|\bfind|not found|no such|version|compil|buil[dt]|support|implement|install"
+    r"|availab|requir|register|disabl|ninja|cmake|librar"
+)
+
+
+def _gist(pattern: str, kind: str, *near: str, after: str = "", unless: str = _NOT_AT_RUN_TIME) -> Rule:
+    return Rule(pattern, kind, Evidence.GIST, after, near=near, unless=unless)
+
+
+def _memory(pattern: str, *near: str, after: str = "", unless: str = _NOT_THE_DEVICE_FULL) -> Rule:
+    return _gist(pattern, "GPU_OUT_OF_MEMORY", *near, after=after, unless=unless)
+
+
+def _kernel(pattern: str, *near: str, after: str = "") -> Rule:
+    return _gist(pattern, "GPU_KERNEL_FAILED", *near, after=after)
+
+
+MEMORY = (
+    _memory("out of memory", after=rf"\b(?:{_DEVICE}|vram)(?: \d)?(?: is| ran| has run|:)? $", unless=""),
+    _memory(
+        rf"out of (?:{_DEVICE} memory|vram|memory (?:on|in) (?:the |memory space )?{_DEVICE})", unless=""
+    ),
+    _memory(
+        "allocat(?:e|ing) ",
+        rf"{_ON_A_GPU}|(?:on|from) device|device (?:buffer|array|storage)",
+        r"memory|vram|bytes|buffer|storage|tensor|array|cache|\d ?[kmg]i?b|on (?:the )?(?:gpu|cuda|dev)",
+        after=f"{_COULD_NOT}$",
+    ),
+    *(_memory(shortage, _ON_A_GPU, _SAID_AS_AN_ERROR) for shortage in _SHORTAGES),
+)
+KERNELS = (
+    _kernel(r"launch(?:ing)?\b", _ON_A_GPU, "kernel|launch!", after=f"{_COULD_NOT}$"),
+    _kernel(r"synchroni[sz](?:e|ing)\b", _ON_A_GPU, "stream|device|event|context", after=f"{_COULD_NOT}$"),
+    _kernel(rf"kernel (?:launch |execution )?(?:failed|failure|error)\b{_NO_MEASURE}", _ON_A_GPU, _RAISED),
+    _kernel(r"memcpy\w* (?:\w+ ){0,3}fail", _ON_A_GPU),
+    _kernel(r"synchroni[sz]\w+ (?:fail|error)", _ON_A_GPU, _RAISED),
+    _kernel(r"gpu (?:hang|hung|page fault|fault|crash)\b(?! ?[:=] ?\d)", _RAISED),
+    *(_kernel(prefix + _CALL_FAILED) for prefix in ("cuda", "hip", "cu", "cl", "vk")),
+    *(_kernel(api + _API_FAILED) for api in _APIS),
+    *(_kernel(api + _API_ERROR, after=_JUST_RAISED) for api in _APIS),
+    _gist("initiali[sz]e (?:optix|opencl|vulkan|metal)", "GPU_INIT_FAILED", _RAISED, after=f"{_COULD_NOT}$"),
+)
+CAPTURES = (
+    _gist(
+        "captur",
+        "GPU_CAPTURE_FAILED",
+        r"(?:cuda|hip)[ _]?(?:graph|generator|stream)|c\d\d/(?:cuda|hip)|stream (?:\w+ ){0,4}captur",
+        _RAISED,
+        r"fail|invalid|unexpected|without a preceding|during|should not|at a time",
+        unless=r"assertionerror|valueerror|notimplemented|\bsizes?\b",
+    ),
+    Rule(r"cudastreamcapturestatus[^\n]{0,60} internal assert", "GPU_CAPTURE_FAILED"),
+)
+LIBRARIES = (
+    *(
+        _gist(
+            rf"{name}(?!_s|[/\\-]|\w*\.(?:py|so|dll|h|cc|cpp|cu)\b)", f"{name.upper()}_ERROR", _LIBRARY_FAILED
+        )
+        for name in _LIBRARIES
+    ),
+    _gist("running gemm", "CUTLASS_ERROR", after=f"{_COULD_NOT}$"),
+)
+
+GIST_RULES = (*MEMORY, *KERNELS, *CAPTURES, *LIBRARIES)

@@ -1,0 +1,84 @@
+"""Learn what a log puts before its lines from the log itself."""
+
+import re
+from collections.abc import Iterator
+from os.path import commonprefix
+
+from pytest_gpuflaky.errors.mentions import body_of, exception_named, is_mention, statement_of
+
+# How Python and pytest begin some of their lines. Whatever stands before is a prefix.
+_LANDMARK = (
+    r"traceback \(most recent call last\)|  file \"|(?:skipped|xfail) \[\d+\] |xfail \S+::|(?<!\w)[e>]   "
+    r"|    (?:def|raise|with|assert|if|except|return|#) "
+)
+# One field of a prefix, such as a time or a host, with the words before it.
+_FIELD = r".*?(?:\d[^ \t\a]*[ \t\a]|[\]):|>][ \t\a]|[\t\a])"
+_LONGEST = 160
+_NEIGHBOURS = 6
+_MOST_PREFIXES = 32
+_MOST_LESSONS = 1000
+
+
+class Prefixes:
+    """A prefix is kept as its shape: in lower case, with a 0 for each number."""
+
+    def __init__(self) -> None:
+        self._shapes: list[str] = []
+        self._regex: re.Pattern[str] | None = None
+        self._lessons_left = _MOST_LESSONS
+
+    def learn(self, lines: list[str], index: int) -> None:
+        """Look at one line and its neighbours."""
+        if not self._lessons_left:
+            return
+        self._lessons_left -= 1
+        near = [_shape(line) for line in lines[max(0, index - _NEIGHBOURS) : index + _NEIGHBOURS]]
+        found = dict.fromkeys([*map(_before_landmark, near), *_shared(near)])
+        # The usual prefixes are known without any lesson.
+        new = [shape for shape in found if shape not in self._shapes and body_of(shape).strip()]
+        if new:
+            self._shapes = [*self._shapes, *new][-_MOST_PREFIXES:]
+            longest_first = sorted(self._shapes, key=len, reverse=True)
+            self._regex = re.compile(f"^(?:{'|'.join(map(_pattern, longest_first))})", re.MULTILINE)
+
+    def remove(self, text: str) -> str:
+        """From each line of a text in lower case."""
+        return self._regex.sub("", text) if self._regex else text
+
+
+def _shape(line: str) -> str:
+    return re.sub(r"(?:(?<=[\[( ]) (?=\d))?\d+", "0", line[:_LONGEST].lower())
+
+
+def _pattern(shape: str) -> str:
+    # Numbers are padded to a width, and an empty line may have lost its last space.
+    return re.escape(shape.removesuffix(" ")).replace("0", r" *\d+") + "(?: |$)" * shape.endswith(" ")
+
+
+def _before_landmark(line: str) -> str:
+    landmark = re.search(_LANDMARK, line)
+    head = line[: landmark.start()] if landmark else ""
+    # Indentation comes in pairs of spaces, so an odd space is the prefix's.
+    prefix = head.rstrip(" ") + " " * ((len(head) - len(head.rstrip(" "))) % 2)
+    return "" if _says_something(prefix) else prefix
+
+
+def _shared(lines: list[str]) -> Iterator[str]:
+    """The fields with which at least half of the lines begin: the first, the first two, and so on."""
+    ordered = sorted(set(filter(None, lines)))
+    quarter = len(ordered) // 4
+    if len(ordered) < 2:
+        return
+    common = commonprefix([ordered[quarter], ordered[-1 - quarter]])  # noqa: RUF071
+    end = len(common) - len(body_of(common))
+    while (field := re.match(_FIELD, common[end:])) and not field[0].startswith(("  ", "e  ")):
+        if _says_something(field[0]) or re.search("error|fail", field[0]):
+            return
+        end += field.end()
+        if common.count("(", 0, end) + common.count("[", 0, end) == sum(map(common[:end].count, ")]")):
+            yield common[:end]
+
+
+def _says_something(text: str) -> bool:
+    statement = statement_of(text)
+    return bool(exception_named(statement)) or is_mention(statement) or "\\n" in text
