@@ -16,6 +16,7 @@ from pytest_gpuflaky.settings import Settings
 from pytest_gpuflaky.text import plain_line
 
 if TYPE_CHECKING:
+    from pytest_gpuflaky.report.actions import Commands
     from pytest_gpuflaky.report.model import Report
 
 FORMAT_BY_SUFFIX = {".txt": "text", ".md": "markdown", ".html": "html", ".htm": "html", ".json": "json"}
@@ -58,7 +59,7 @@ def report_command(
         raise InputError(f"{output} is one of the files that the report reads. Give -o another name.")
     gc.disable()  # Records hold no cycles, and searching them for some took 7% of the time.
     try:
-        report = _build(files, settings)
+        report = _build(files, settings, _commands(settings, registry, history, records))
     finally:
         gc.enable()
     if records and report.problems and not report.runs:
@@ -76,7 +77,26 @@ def report_command(
     click.echo(plain_line(f"Wrote {output}"), err=True)
 
 
-def _build(files: list[Path], settings: Settings) -> "Report":
+def _commands(
+    settings: Settings, registry: str | None, history: str | None, records: tuple[Path, ...]
+) -> "Commands":
+    from pytest_gpuflaky.report.actions import Commands
+
+    def flag(name: str, path: Path | None) -> tuple[str, ...]:
+        if path is None:
+            return ()
+        path = Path(os.path.abspath(path))
+        return name, str(path.relative_to(settings.root) if path.is_relative_to(settings.root) else path)
+
+    folder = records[0] if records else settings.history if history else None
+    in_one_folder = len(records) < 2 and all(path.is_dir() for path in records)
+    return Commands(
+        flag("--registry", settings.registry if registry else None),
+        flag("--history", folder) if in_one_folder else None,
+    )
+
+
+def _build(files: list[Path], settings: Settings, commands: "Commands") -> "Report":
     from tqdm import tqdm
 
     from pytest_gpuflaky.quarantine.links import Links
@@ -85,13 +105,11 @@ def _build(files: list[Path], settings: Settings) -> "Report":
 
     registry = load_registry(settings.registry)
     problems: list[str] = []
-    # A CI log keeps every redraw, so there the bar moves seldom.
-    interval_seconds = 0.1 if sys.stderr.isatty() else 2
-    quiet = len(files) < RECORDS_WORTH_A_BAR
-    with tqdm(files, "Reading records", unit="", mininterval=interval_seconds, disable=quiet) as progress:
+    quiet = len(files) < RECORDS_WORTH_A_BAR or not sys.stderr.isatty()
+    with tqdm(files, "Reading records", unit="", disable=quiet) as progress:
         records = read_records(progress, problems.append)
-        links = Links(settings.root, registry.issue_url)
-        report = build_report(records, registry.entries, links, datetime.now(timezone.utc), problems)
+        links, now = Links(settings.root, registry.issue_url), datetime.now(timezone.utc)
+        report = build_report(records, registry.entries, links, now, problems, commands, settings.root)
     for problem in problems:
         click.echo(plain_line(f"Passed over: {problem}"), err=True)
     return report

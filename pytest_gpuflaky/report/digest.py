@@ -3,21 +3,29 @@
 import re
 import struct
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from itertools import repeat
+from typing import Literal, NamedTuple
 
 from pytest_gpuflaky.gpu.model import Environment
+from pytest_gpuflaky.quarantine.status import RetryEvidence
 from pytest_gpuflaky.records.history import parse_time
-from pytest_gpuflaky.records.model import RunRecord, TestRecord
+from pytest_gpuflaky.records.model import Failure, FailureKind, Notice, RunRecord, TestRecord
 from pytest_gpuflaky.report.findings import Finding, Kind, finding_for, retry_seconds, went_wrong
+from pytest_gpuflaky.report.flakes import SIGNATURES_A_TEST
+from pytest_gpuflaky.report.model import Label
 
 Site = tuple[str, str]
-"""A dimension and a value, such as `("host", "gpu-3")`."""
+"""A dimension and a value, such as `("host", "gpu-3")`. A fact's dimension is its name with `=`."""
 ABSENT = " "
-# A finding stops needing action after this many clean runs, or this long before the newest run.
-RUNS_TO_CLEAR = 20
-STALE_AFTER = timedelta(days=30)
+
+
+class Machine(NamedTuple):
+    host: str
+    model: str
+    driver: str
 
 
 @dataclass
@@ -25,70 +33,106 @@ class Run:
     """One pytest run, with all of its ranks."""
 
     started: datetime
-    setup: tuple[object, ...]
-    """The GPU models and the driver."""
+    machine: Machine
+    commit: str | None
+    unedited: bool
+    on_side_branch: bool
+    ci_job_url: str | None
     seconds: float = 0.0
     ranks: set[int | None] = field(default_factory=set)
     # Node ids are kept as hashes: ten million strings would not fit in memory.
     test_hashes: bytes = b""
     unpassed_hashes: dict[str, bytes] = field(default_factory=dict)
     """By outcome letter."""
+    elsewhere: list[tuple[Machine, bytes]] = field(default_factory=list)
+    """The tests of workers that had another machine."""
     sites: set[Site] = field(default_factory=set)
     spare_sites: set[Site] = field(default_factory=set)
     """Cards that were visible, but perhaps never used."""
-    verdicts: Counter[Kind] = field(default_factory=Counter)
+    verdicts: Counter[Label] = field(default_factory=Counter)
+    has_error: bool = False
+    """Whether a notice says that the run itself went wrong."""
 
     @property
     def time(self) -> str:
         return self.started.isoformat(timespec="seconds")
 
 
-@dataclass(frozen=True)
-class Sighting:
-    finding: Finding
-    run: int
-    ci_job_url: str | None
-    environment: Environment
+class Sighting(NamedTuple):
+    kind: Label
+    red: bool
+    """Whether the test failed in the end."""
+    rank: int | None = None
+    host: str | None = None
+    """That rank's."""
 
 
 @dataclass
 class TestHistory:
     __test__ = False
 
-    latest: Sighting
-    red_by_run: dict[int, bool] = field(default_factory=dict)
-    """The runs with a finding, and whether the test failed in the end."""
-    latest_by_kind: dict[Kind, Sighting] = field(default_factory=dict)
+    sightings: dict[int, Sighting] = field(default_factory=dict)
+    """By run."""
+    examples: dict[Label, Finding | Failure] = field(default_factory=dict)
+    """The latest of each kind."""
+    environment: Environment = field(default_factory=Environment)
+    """That of the latest failure."""
+    codes: set[int | None] = field(default_factory=set)
+    """Of the errors that passed on retry."""
     retry_seconds: float = 0.0
-    passes_alone: int = 0
-    failures_alone: int = 0
+    retries: RetryEvidence = field(default_factory=RetryEvidence)
     predecessors: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass
 class SignatureHistory:
-    example: Sighting
-    first_run: int
-    last_run: int
-    verdicts: dict[str, Kind] = field(default_factory=dict)
-    counts: Counter[str] = field(default_factory=Counter)
+    example: Finding
+    example_run: int
+    runs: int = 0
+    verdicts: dict[str, Counter[Kind]] = field(default_factory=lambda: defaultdict(Counter))
+    """By test, with the latest verdict last."""
     runs_by_site: dict[Site, int] = field(default_factory=lambda: defaultdict(int))
-    """Sets of runs are integers here, with a bit for each run."""
+    tests_by_site: dict[Site, set[str]] = field(default_factory=lambda: defaultdict(set))
+
+
+@dataclass
+class MachineHistory:
+    runs_by_card: dict[str, int] = field(default_factory=lambda: defaultdict(int))
+    """An unknown card is the empty string."""
+    stopped: int = 0
+    evidence: dict[str, int] = field(default_factory=dict)
+    """With the latest run that showed it."""
+    tests: Counter[str] = field(default_factory=Counter)
 
 
 class Digest:
-    """Takes records oldest first."""
+    """Takes records oldest first. A set of runs is an integer, with a bit for each run."""
 
     def __init__(self) -> None:
         self.runs: list[Run] = []
-        self.tests: dict[str, TestHistory] = {}
+        self.tests: dict[str, TestHistory] = defaultdict(TestHistory)
+        self.failures: dict[str, dict[str, tuple[Failure, Environment]]] = defaultdict(dict)
+        """The latest by test and signature, whether or not they prove to be flakes."""
+        self.excused: dict[str, int] = defaultdict(int)
+        """The runs in which a test failed, but was rerun or in quarantine."""
         self.signatures: dict[str, SignatureHistory] = {}
         self.repeats: dict[str, dict[int, tuple[int, int]]] = defaultdict(dict)
         """Failures and attempts, by test and run, where a quarantined test was repeated."""
+        self.misses: dict[str, dict[int, float | None]] = defaultdict(dict)
+        """By test and run. None is a mismatch that could not be measured."""
+        self.leaks: dict[str, dict[int, int]] = defaultdict(dict)
+        self.without_gpu: dict[str, int] = defaultdict(int)
+        """The runs in which a test had the verdict `environment`."""
+        self.rank_commands: dict[str, str] = {}
+        """For each test that failed on a rank, the command that runs it under its launcher."""
         self.card_names: dict[str, str] = {}
-        self.blamed_hosts: dict[str, set[int]] = defaultdict(set)
-        """The runs in which an error or NVML blamed a card."""
+        self.machines: dict[tuple[str, Literal["hardware", "environment"]], MachineHistory] = defaultdict(
+            MachineHistory
+        )
+        self.notices: dict[str, tuple[Notice, int]] = {}
+        """The latest of those that differ only in their numbers, and the runs of all."""
         self.retried_tests = 0
+        self.retry_seconds = 0.0
         self._launches: dict[str, int] = {}
 
     def add(self, record: RunRecord) -> None:
@@ -99,110 +143,187 @@ class Digest:
         hashes = [_hashes(order.nodeids) for order in record.processes]
         if len(run.ranks) == 1:  # Every rank runs the same tests.
             run.test_hashes, run.unpassed_hashes = b"".join(hashes), _unpassed_hashes(record)
+            machines = (_machine(_environment(record, order.worker)) for order in record.processes)
+            run.elsewhere = [pair for pair in zip(machines, hashes, strict=True) if pair[0] != run.machine]
         self._add_sites(run, record)
-        findings: list[Finding] = []
+        self._add_notices(record, number)
+        self._add_failures(record, number)
+        for leak in record.leaks:
+            self.leaks[leak.nodeid][number] = leak.kept_bytes
         for test in record.tests:
-            if test.attempts or test.verdict:
-                self._add_repeats(test, number)
-                findings += filter(None, [finding_for(test)])
-        for found in findings:
-            predecessor = _predecessor(record, hashes, found.test.nodeid) if found.kind == "flaky" else None
-            environment = record.worker_environments.get(found.test.worker or "", record.environment)
-            sighting = Sighting(found, number, record.environment.ci_job_url, environment)
-            is_new = self._add_to_test(sighting, predecessor)
-            self._add_to_signature(sighting, is_new)
+            if not (test.attempts or test.verdict):
+                continue
+            environment = _environment(record, test.worker)
+            self._add_attempts(test, environment, number)
+            if found := finding_for(test):
+                predecessor = _predecessor(record, hashes, test.nodeid) if found.kind == "flaky" else None
+                self._add_finding(found, number, environment, predecessor)
 
-    def outcome_columns(self) -> dict[str, str]:
-        """For each test with a finding, its outcome letter in every run, or `ABSENT`."""
-        hashes = list(map(hash, self.tests))
+    def columns(self, nodeids: Iterable[str]) -> dict[str, tuple[str, dict[int, Machine]]]:
+        """Each test's outcome letter in every run, or `ABSENT`; and its machine, where not the run's own."""
+        nodeids = list(nodeids)
+        hashes = list(map(hash, nodeids))
         wanted = set(hashes)
         rows = []
-        for run in self.runs if hashes else ():
+        moved: dict[int, dict[int, Machine]] = defaultdict(dict)
+        for number, run in enumerate(self.runs if hashes else ()):
             letters: dict[int, str] = {}
             for letter, packed in {".": run.test_hashes, **run.unpassed_hashes}.items():
-                letters |= dict.fromkeys(wanted.intersection(memoryview(packed).cast("q")), letter)
+                letters |= dict.fromkeys(wanted.intersection(unpack(packed)), letter)
             rows.append("".join(map(letters.get, hashes, repeat(ABSENT))))
+            for machine, packed in run.elsewhere:
+                for test in wanted.intersection(unpack(packed)):
+                    moved[test][number] = machine
         table = "".join(rows)
-        return {nodeid: table[position :: len(hashes)] for position, nodeid in enumerate(self.tests)}
-
-    def is_stale(self, run: int) -> bool:
-        return self.runs[-1].started - self.runs[run].started > STALE_AFTER
-
-    def has_recovered(self, site: Site, last_bad_run: int) -> bool:
-        since = sum(site in run.sites or site in run.spare_sites for run in self.runs[last_bad_run + 1 :])
-        return since >= RUNS_TO_CLEAR or self.is_stale(last_bad_run)
+        return {name: (table[at :: len(hashes)], moved[hash(name)]) for at, name in enumerate(nodeids)}
 
     def _run_number(self, record: RunRecord) -> int:
         number = self._launches.get(record.launch_id or "")
         # A rank that comes again means that the launcher has used its id again.
         if number is None or record.rank in self.runs[number].ranks:
-            number, environment = len(self.runs), record.environment
-            setup = (*sorted({card.name for card in environment.gpus}), environment.driver)
-            self.runs.append(Run(parse_time(record.started_at), setup))
+            number, where = len(self.runs), record.environment
+            default = (where.default_branch,) if where.default_branch else ("main", "master")
+            started, on_side_branch = parse_time(record.started_at), where.branch not in (None, *default)
+            facts = where.commit, where.edited is False, on_side_branch, where.ci_job_url
+            self.runs.append(Run(started, _machine(where), *facts))
             if record.launch_id:
                 self._launches[record.launch_id] = number
         return number
 
     def _add_sites(self, run: Run, record: RunRecord) -> None:
-        workers = {order.worker or "" for order in record.processes} or {""}
-        for worker in workers:
-            environment = record.worker_environments.get(worker, record.environment)
+        for worker in {order.worker for order in record.processes} or {None}:
+            environment = _environment(record, worker)
             first, *others = [card.uuid for card in environment.gpus] or [""]
-            run.sites |= _sites(environment.host, first, environment.driver)
+            run.sites |= _sites(environment, environment.host, first)
             run.spare_sites.update(("card", uuid) for uuid in others)
             for card in environment.gpus:
                 self.card_names[card.uuid] = " in ".join(filter(None, (card.name, environment.host)))
 
-    def _add_repeats(self, test: TestRecord, number: int) -> None:
+    def _add_notices(self, record: RunRecord, number: int) -> None:
+        for notice in record.notices:
+            self.runs[number].has_error |= notice.level == "error"
+            headline = notice.text.strip().partition("\n")[0]
+            if notice.level == "error" and "Xid 79" in headline:
+                history = self.machines[record.environment.host, "hardware"]
+                history.stopped |= 1 << number
+                history.evidence[headline] = number
+                for card in re.findall(r"GPU-[\w-]+", headline) or [""]:
+                    history.runs_by_card[card] |= 1 << number
+            elif notice.level != "info":
+                key = re.sub(r"\d+", "", headline)
+                runs = self.notices[key][1] if key in self.notices else 0
+                self.notices[key] = Notice(headline, notice.level), runs | 1 << number
+
+    def _add_failures(self, record: RunRecord, number: int) -> None:
+        for failure in (*record.failures, *record.rescued):
+            self._add_failure(failure, _environment(record, failure.worker), number)
+        for failure in record.rescued:
+            self.excused[failure.nodeid] |= 1 << number
+
+    def _add_failure(self, failure: Failure, environment: Environment, number: int) -> None:
+        latest = self.failures[failure.nodeid]
+        earlier, _ = latest.pop(failure.signature, (failure, None))
+        if not failure.traceback:  # A run with very many failures keeps few.
+            failure = replace(failure, message=earlier.message, traceback=earlier.traceback)
+        latest[failure.signature] = failure, environment
+        if len(latest) > SIGNATURES_A_TEST:
+            del latest[next(iter(latest))]
+        if failure.kind == "mismatch":
+            self.misses[failure.nodeid][number] = failure.miss
+
+    def _add_attempts(self, test: TestRecord, environment: Environment, number: int) -> None:
         firsts = [went_wrong(a) for a in test.attempts if a.rung == "first" and a.outcome != "skipped"]
         if len(firsts) > 1:
             self.repeats[test.nodeid][number] = sum(firsts), len(firsts)
+        ordinary = [attempt for attempt in test.attempts if attempt.outcome == "failed" and not attempt.error]
+        if ordinary and test.outcome != "failed":
+            worst = max(ordinary, key=lambda attempt: attempt.miss or 0)
+            kind: FailureKind = "mismatch" if worst.miss else "other"
+            failure = Failure(
+                test.nodeid, "", kind=kind, miss=worst.miss, message=worst.message, traceback=worst.traceback
+            )
+            self._add_failure(failure, environment, number)
+            self.excused[test.nodeid] |= 1 << number
+        if test.first_failed_rank is not None and test.reproduce:
+            self.rank_commands[test.nodeid] = test.reproduce
+        self.retried_tests += any(attempt.rung != "first" for attempt in test.attempts)
+        self.retry_seconds += retry_seconds(test)
 
-    def _add_to_test(self, sighting: Sighting, predecessor: str | None) -> bool:
-        """False if another rank has already reported this."""
-        found, number = sighting.finding, sighting.run
-        test = found.test
-        history = self.tests.setdefault(test.nodeid, TestHistory(sighting))
-        is_new = number not in history.red_by_run
-        history.latest = history.latest_by_kind[found.kind] = sighting
-        history.red_by_run[number] = history.red_by_run.get(number, False) or test.outcome == "failed"
-        history.retry_seconds += retry_seconds(test)
-        retries = [attempt for attempt in test.attempts if attempt.rung != "first"]
-        self.retried_tests += bool(retries)
-        history.failures_alone += sum(map(went_wrong, retries))
-        history.passes_alone += sum(attempt.outcome == "passed" for attempt in retries)
-        if predecessor:
-            history.predecessors[predecessor] += 1
-        elif found.kind == "flaky":
-            history.failures_alone += 1  # Nothing ran before it in its process.
-        self.runs[number].verdicts[found.kind] += is_new
-        return is_new
-
-    def _add_to_signature(self, sighting: Sighting, is_new: bool) -> None:
-        found, number, environment = sighting.finding, sighting.run, sighting.environment
-        signature = found.error.signature or found.error.label if found.error else found.witness.ending
-        history = self.signatures.setdefault(signature, SignatureHistory(sighting, number, number))
-        if _worth(found) >= _worth(history.example.finding):
-            history.example = sighting
-        history.last_run = max(history.last_run, number)
-        history.verdicts[found.test.nodeid] = found.kind
-        history.counts[found.test.nodeid] += is_new or found.test.nodeid not in history.counts
+    def _add_finding(
+        self, found: Finding, number: int, environment: Environment, predecessor: str | None
+    ) -> None:
+        test, bit = found.test, 1 << number
+        host = found.witness.host or test.host or environment.host
         card = found.witness.gpu or next((card.uuid for card in environment.gpus), "")
-        host = found.test.host or environment.host
-        if found.blames_card:
-            self.blamed_hosts[host].add(number)
-        sites = _sites(host, card, environment.driver)
+        if found.kind == "environment":
+            is_new = not self.without_gpu[test.nodeid] & bit
+            self.without_gpu[test.nodeid] |= bit
+        else:
+            history = self.tests[test.nodeid]
+            earlier = history.sightings.get(number)  # From another rank.
+            is_new, red = earlier is None, test.outcome == "failed" or bool(earlier and earlier.red)
+            history.sightings[number] = Sighting(found.kind, red, test.first_failed_rank, host)
+            history.examples[found.kind], history.environment = found, environment
+            _add_retries(history, found, predecessor)
+        self.runs[number].verdicts[found.kind] += is_new
+        if found.kind == "environment" or found.blames_card:
+            machine = self.machines[host, "environment" if found.kind == "environment" else "hardware"]
+            machine.runs_by_card[card] |= bit
+            machine.tests[test.nodeid] += 1
+            cause = [test.cause] if test.cause and found.kind == "environment" else []
+            machine.evidence |= dict.fromkeys(cause or found.health or [f"{found.label}."], number)
+        self._add_to_signature(found, number, is_new, _sites(environment, host, card))
+
+    def _add_to_signature(self, found: Finding, number: int, is_new: bool, sites: set[Site]) -> None:
+        signature = found.error.signature or found.error.label if found.error else found.witness.ending
+        history = self.signatures.setdefault(signature, SignatureHistory(found, number))
+        if _worth(found) >= _worth(history.example):
+            history.example, history.example_run = found, number
+        history.runs |= 1 << number
+        verdicts = history.verdicts[found.test.nodeid]
+        if is_new or not verdicts:
+            verdicts[found.kind] = verdicts.pop(found.kind, 0) + 1
         self.runs[number].spare_sites |= sites
         for site in sites:
             history.runs_by_site[site] |= 1 << number
+            history.tests_by_site[site].add(found.test.nodeid)
+
+
+def unpack(hashes: bytes) -> "memoryview[int]":
+    return memoryview(hashes).cast("q")
+
+
+def numbers(runs: int) -> list[int]:
+    """The runs in a set of them, oldest first."""
+    return [found.start() for found in re.finditer("1", bin(runs)[::-1])]
+
+
+def _add_retries(history: TestHistory, found: Finding, predecessor: str | None) -> None:
+    history.retry_seconds += retry_seconds(found.test)
+    history.retries.add(found.test, ran_first=not predecessor)
+    if predecessor:
+        history.predecessors[predecessor] += 1
+    if found.kind == "flaky":
+        history.codes.add(found.error.code if found.error else None)
 
 
 def _worth(finding: Finding) -> tuple[bool, bool]:
     return finding.is_exact, bool(finding.witness.traceback)
 
 
-def _sites(host: str, card: str, driver: str | None) -> set[Site]:
-    return {(name, value) for name, value in (("host", host), ("card", card), ("driver", driver)) if value}
+def _environment(record: RunRecord, worker: str | None) -> Environment:
+    return record.worker_environments.get(worker or "", record.environment)
+
+
+def _machine(environment: Environment) -> Machine:
+    model = " + ".join(sorted({card.name for card in environment.gpus}))
+    return Machine(environment.host, model, environment.driver or "")
+
+
+def _sites(environment: Environment, host: str, card: str) -> set[Site]:
+    facts = {f"{name}=": value for name, value in environment.facts.items()}
+    sites = {"host": host, "card": card, "driver": environment.driver, **facts}
+    return {(name, value) for name, value in sites.items() if value}
 
 
 def _hashes(nodeids: list[str]) -> bytes:

@@ -2,9 +2,13 @@
 
 import base64
 import hashlib
-from collections.abc import Iterator, Sequence, Sized
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from itertools import groupby
 from pathlib import Path
+from typing import Any
+from urllib.parse import quote
 
 from pytest_gpuflaky.report.document import (
     Block,
@@ -21,8 +25,20 @@ from pytest_gpuflaky.report.document import (
     as_text,
     issue_link,
 )
-from pytest_gpuflaky.report.findings import KINDS, counted, duration
-from pytest_gpuflaky.report.model import ACTION_TITLES, MARKS, Incident, QuarantineRow, Report, TestSummary
+from pytest_gpuflaky.report.findings import counted, duration
+from pytest_gpuflaky.report.model import (
+    LABELS,
+    MARKS,
+    UNRETRIED,
+    FailedRun,
+    Incident,
+    Period,
+    QuarantineRow,
+    Report,
+    Share,
+    TestSummary,
+    alike,
+)
 from pytest_gpuflaky.text import is_web_link, json_text, plain_block, plain_line, shorten
 
 # These formats are read from top to bottom. HTML and JSON hold everything.
@@ -31,9 +47,12 @@ MOST_ENTRIES = 1000
 MOST_INCIDENTS = 20
 TESTS_AN_INCIDENT = 10
 TRACEBACK_CHARACTERS = 4000
-PAGE_TRACEBACK_CHARACTERS = 20_000
+TESTS_A_MACHINE = 5
+STALE_DAYS = 7
 PAGE = Path(__file__).with_name("page")
-MARK_CLASSES = {".": "pass", "r": "error", "F": "red", "f": "other"}
+PAGE_TRACEBACK_CHARACTERS = 20_000
+MOST_SHARES = 6
+MARK_CLASSES = {".": "pass", "r": "error", "F": "red", "f": "unrelated"}
 
 
 def render(report: Report, format_name: str) -> str:
@@ -47,10 +66,9 @@ def render(report: Report, format_name: str) -> str:
 def _outline(report: Report) -> Iterator[Block]:
     yield Heading(["GPU test report"], 1)
     yield Paragraph([report.guidance or coverage(report)])
-    if report.problems:
-        yield Heading(["Files passed over"])
-        yield Bullets([[problem] for problem in report.problems[:MOST_ROWS]])
-        yield from _rest(report.problems, MOST_ROWS)
+    if _is_stale(report):
+        yield Paragraph([staleness(report)])
+    yield from _list("Files passed over", [[problem] for problem in report.problems])
     if report.runs or report.quarantine:
         yield from _actions(report)
     yield from _quarantine(report)
@@ -70,9 +88,17 @@ def _rest(rows: Sized, shown: int) -> Iterator[Block]:
 def _actions(report: Report) -> Iterator[Block]:
     yield Heading(["Needs action"])
     if not report.actions:
-        yield Paragraph(["Nothing needs action."])
+        yield Paragraph([all_clear(report)])
     for action in report.actions[:MOST_ROWS]:
-        yield Item([f"{ACTION_TITLES[action.kind]}:", Code(action.subject)], action.detail, action.command)
+        seen = (
+            f"({span(action.first_seen or action.last_seen, action.last_seen)})" if action.last_seen else ""
+        )
+        label = "File an issue" if action.kind == "no_issue" else "CI job"
+        link = Link(label, action.url) if is_web_link(action.url) else ""
+        detail = (
+            action.detail if action.kind == "victim" else f"{_hurt(action.tests)} {action.detail}".strip()
+        )
+        yield Item([f"{action.title}:", Code(action.subject), seen, link], detail, action.command)
     yield from _rest(report.actions, MOST_ROWS)
 
 
@@ -113,11 +139,13 @@ def _incident_facts(incident: Incident) -> Iterator[list[Span]]:
     seen = span(incident.first_seen, incident.last_seen)
     yield [f"Seen {counted(incident.count, 'time')} in {counted(len(incident.tests), 'test')}, {seen}"]
     for test in incident.tests[:TESTS_AN_INCIDENT]:
-        yield [Code(test.nodeid), f"({test.verdict}, {counted(test.count, 'time')})"]
+        yield [Code(test.nodeid), f"({_tally(test.verdicts)})"]
     if len(incident.tests) > TESTS_AN_INCIDENT:
         yield [f"and {counted(len(incident.tests) - TESTS_AN_INCIDENT, 'more test')}"]
     if incident.message:
         yield ["Message:", Code(incident.message)]
+    if incident.kernel:
+        yield ["Kernel:", Code(incident.kernel)]
     if incident.blamed:
         yield ["Blamed:" if incident.launch_blocking else "Surfaced:", Code(incident.blamed)]
     if incident.ci_job_url:
@@ -130,7 +158,7 @@ def _rates(report: Report) -> Iterator[Block]:
     rows: list[Sequence[Span]] = [
         [
             Code(test.nodeid),
-            test.verdict + (f", getting {test.trend}" if test.trend else ""),
+            ", ".join(filter(None, (_tally(test.verdicts), course(test)))),
             f"{test.failures:,} of {test.runs:,}",
             f"{percent(test.rate)} ({interval(test)})",
             test.first_seen[:10],
@@ -141,7 +169,7 @@ def _rates(report: Report) -> Iterator[Block]:
     ]
     yield Heading(["Flake rates"])
     yield Table(
-        ["Test", "Verdict", "Errors", "Rate (95% interval)", "First seen", "Last seen", "Latest runs"], rows
+        ["Test", "Verdicts", "Errors", "Rate (95% interval)", "First seen", "Last seen", "Latest runs"], rows
     )
     yield from _rest(report.tests, MOST_ROWS)
     key: list[Span] = [part for mark, words in MARKS.items() for part in (Code(f"[{mark}]"), words)]
@@ -149,17 +177,37 @@ def _rates(report: Report) -> Iterator[Block]:
 
 
 def _patterns(report: Report) -> Iterator[Block]:
-    if report.clusters:
-        yield Heading(["Failures that cluster on a machine"])
-        yield Bullets([[c.dimension, Code(c.value), "had", c.evidence] for c in report.clusters[:MOST_ROWS]])
-        yield from _rest(report.clusters, MOST_ROWS)
-    if report.victims:
-        yield Heading(["Likely victims of earlier tests"])
-        victims = report.victims[:MOST_ROWS]
-        yield Bullets(
-            [[Code(v.nodeid), "-", v.evidence, "Usually after", Code(v.usually_after)] for v in victims]
-        )
-        yield from _rest(report.victims, MOST_ROWS)
+    machines: list[list[Span]] = [
+        ["host", Code(m.host), f"({span(m.first_seen, m.last_seen)}):", m.summary, _hurt(m.tests)]
+        for m in report.machines
+    ]
+    clusters: list[list[Span]] = [
+        [c.dimension, Code(c.value), f"({span(c.first_seen, c.last_seen)}) had", c.evidence, _hurt(c.tests)]
+        for c in report.clusters
+    ]
+    yield from _list("Machines at fault", machines)
+    yield from _list("Failures that cluster on a machine", clusters)
+    yield from _list("Victims of earlier tests", [[Code(v.nodeid), "-", v.evidence] for v in report.victims])
+    yield from _list(
+        "Notices about whole runs",
+        [[f"{n.level} ({span(n.first_seen, n.last_seen)}):", n.text, n.summary] for n in report.notices],
+    )
+
+
+def _list(heading: str, items: Sequence[Sequence[Span]]) -> Iterator[Block]:
+    if items:
+        yield Heading([heading])
+        yield Bullets(items[:MOST_ROWS])
+        yield from _rest(items, MOST_ROWS)
+
+
+def _hurt(nodeids: list[str]) -> str:
+    more = f" and {len(nodeids) - TESTS_A_MACHINE:,} more" * (len(nodeids) > TESTS_A_MACHINE)
+    return f"It hurt {', '.join(nodeids[:TESTS_A_MACHINE])}{more}." * bool(nodeids)
+
+
+def _tally(verdicts: Mapping[Any, int]) -> str:
+    return ", ".join(f"{count:,} {verdict}" for verdict, count in verdicts.items())
 
 
 def _page(report: Report) -> str:
@@ -174,41 +222,95 @@ def _page(report: Report) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
-        finalize=_printable,
+        finalize=lambda value: plain_line(value) if type(value) is str else value,
     )
     environment.filters.update(
         counted=counted,
         duration=duration,
+        fragment=lambda nodeid: quote(plain_line(nodeid), safe="/:"),
         issue_link=issue_link,
+        minute=lambda time: time[:16].replace("T", " "),
+        parts=_parts,
+        per_run=lambda rate: f"{rate:.2g}" if rate < 10 else f"{rate:,.0f}",
         percent=percent,
-        stretches=_stretches,
+        recent_errors=lambda test: test.recent.count("r") + test.recent.count("F"),
+        # One element for each stretch of equal runs keeps a page of thousands of tests small.
+        stretches=lambda marks: [(MARK_CLASSES[mark], len(list(group))) for mark, group in groupby(marks)],
         traceback=lambda text: Markup.escape(plain_block(shorten(text, PAGE_TRACEBACK_CHARACTERS))),
     )
     environment.tests["web_link"] = is_web_link
     script, style = ((PAGE / name).read_text(encoding="utf-8") for name in ("report.js", "report.css"))
+    actions_on = defaultdict(list)
+    for action in report.actions:
+        actions_on[action.subject].append(action)
+    charted = {kind for period in report.trend for kind, _ in _parts(period)}
     return environment.get_template("report.html").render(
         report=report,
-        phrases={
-            f.__name__: f
-            for f in (age, coverage, expiry, interval, quarantine_size, reason, retry_cost, span)
-        },
-        action_titles=ACTION_TITLES,
+        words=sys.modules[__name__],
+        clusters=alike(report.clusters),
+        tests={test.nodeid: test for test in report.tests},
+        worsening={test.nodeid for test in report.tests if test.trend == "worse"},
+        actions_on=actions_on,
+        names_of=_names(report),
+        labels=LABELS,
+        kinds=[kind for kind in (*LABELS, "run error") if kind in charted],
         marks={MARK_CLASSES[mark]: words for mark, words in MARKS.items()},
-        kinds=[kind for kind in KINDS if any(kind in period.verdicts for period in report.trend)],
-        tallest=max([1, *(sum(period.verdicts.values()) for period in report.trend)]),
+        timeline=_timeline,
+        fold=_fold,
+        whereabouts=_whereabouts,
         style=Markup(style),
         script=Markup(script),
         script_hash=Markup(base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()),
     )
 
 
-def _printable(value: object) -> object:
-    return plain_line(value) if type(value) is str else value
+def _names(report: Report) -> dict[str, list[str]]:
+    """By test or entry: the hosts, models and drivers on which it failed, and its issue."""
+    names = defaultdict(list)
+    for test in report.tests:
+        names[test.nodeid] = [s.value for s in (*test.by_host, *test.by_model, *test.by_driver) if s.failures]
+    issues = [(test.nodeid, test.issue) for test in report.tests] + [
+        (r.test, r.issue) for r in report.quarantine
+    ]
+    for subject, issue in dict.fromkeys(issues):
+        names[subject] += [issue_link(issue).text, issue] if issue else []
+    return names
 
 
-def _stretches(marks: str) -> list[tuple[str, int]]:
-    """One element for each stretch of equal runs keeps a page of thousands of tests small."""
-    return [(MARK_CLASSES[mark], len(list(group))) for mark, group in groupby(marks)]
+def _parts(period: Period) -> list[tuple[str, int]]:
+    return [*period.verdicts.items(), *[("run error", period.run_errors)] * bool(period.run_errors)]
+
+
+def _timeline(test: TestSummary) -> tuple[float, str, str]:
+    """The highest rate, and SVG paths for the rates and for the periods in which it ran, each 1 wide."""
+    rates = [
+        runs and failures / runs
+        for failures, runs in zip(test.failures_by_period, test.runs_by_period, strict=True)
+    ]
+    peak = max(rates) or 1
+    bars = "".join(f"M{at}.15 98v-{98 * rate / peak:.0f}h.7V98" for at, rate in enumerate(rates) if rate)
+    stretches = ((has_runs, len(list(group))) for has_runs, group in groupby(test.runs_by_period, bool))
+    ran = "".join(
+        f"h{width}v-2h-{width}zm{width} 0" if has_runs else f"m{width} 0" for has_runs, width in stretches
+    )
+    return peak, bars, f"M0 100{ran}"
+
+
+def _fold(shares: list[Share], test: TestSummary) -> list[Share]:
+    shown = shares[:MOST_SHARES]
+    failures, runs = test.failures - sum(s.failures for s in shown), test.runs - sum(s.runs for s in shown)
+    return [*shown, Share("all others", failures, runs)] if runs else shown
+
+
+def _whereabouts(run: FailedRun) -> str:
+    facts = (
+        run.host,
+        run.model,
+        run.first_failed_rank is not None and f"first on rank {run.first_failed_rank}",
+        run.commit and f"commit {run.commit[:8]}",
+        run.miss and f"{run.miss:.3g} times its tolerance",
+    )
+    return ", ".join(str(fact) for fact in facts if fact)
 
 
 def percent(share: float) -> str:
@@ -228,20 +330,47 @@ def span(first: str, last: str) -> str:
 
 
 def coverage(report: Report) -> str:
+    tests = {test.nodeid for test in report.tests}.union(
+        *((t.nodeid for t in i.tests) for i in report.incidents)
+    )
     errors = sum(incident.count for incident in report.incidents)
+    errors += sum(test.verdicts.get(kind, 0) for test in report.tests for kind in UNRETRIED)
     found = (
-        f"{counted(errors, 'incident')} in {counted(len(report.tests), 'test')}"
+        f"{counted(errors, 'incident')} in {counted(len(tests), 'test')}"
         if errors
-        else "no GPU errors"
+        else "no incident in any test"
     )
     return (
         f"{counted(report.runs, 'run')} {span(report.first_run or '', report.last_run or '')}, with {found}."
     )
 
 
+def _is_stale(report: Report) -> bool:
+    return (report.idle_days or 0) >= STALE_DAYS
+
+
+def staleness(report: Report) -> str:
+    return (
+        f"This is not current: the newest run is {report.idle_days} days old. "
+        "Check that CI still runs the tests, and keeps their records."
+    )
+
+
+def all_clear(report: Report) -> str:
+    return (
+        f"Nothing needed action by {(report.last_run or '')[:10]}."
+        if _is_stale(report)
+        else "Nothing needs action."
+    )
+
+
+def course(test: TestSummary) -> str:
+    return f"not run since {test.last_run[:10]}" if test.gone else f"getting {test.trend}" * bool(test.trend)
+
+
 def quarantine_size(report: Report) -> str:
     if not report.quarantine:
-        return "The quarantine is empty. To add a test: gpuflaky add TEST --issue REF --reason TEXT"
+        return "The quarantine is empty."
     entries = counted(len(report.quarantine), "entry", "entries")
     if report.quarantined_share is None:
         return f"{entries}. Their share of the suite will show after a recorded run."
@@ -262,6 +391,12 @@ def retry_cost(report: Report) -> str:
 
 def reason(row: QuarantineRow) -> str:
     remarks = ["marker"] * (row.source == "marker") + [f"only with {row.when}"] * bool(row.when)
+    if row.max_miss:
+        remarks.append(f"max_miss {row.max_miss:g}")
+    if row.largest_miss:
+        remarks.append(f"largest miss {row.largest_miss:.3g}")
+    if row.suggested_max_miss and not row.max_miss:
+        remarks.append(f"max_miss {row.suggested_max_miss:g} would keep it running")
     return f"{row.reason} ({', '.join(remarks)})".strip() if remarks else row.reason
 
 

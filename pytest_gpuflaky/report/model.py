@@ -1,47 +1,46 @@
 """The report. Text, Markdown and HTML show this, and the JSON format is exactly this."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import Literal
 
-from pytest_gpuflaky.report.findings import Kind
+from pytest_gpuflaky.report.findings import KINDS, Kind, counted
 
 REPORT_VERSION = 1
+
+Label = Kind | Literal["mismatch", "other"]
+"""A verdict, or the kind of a flake that is never retried: wrong values, or any other failure."""
+UNRETRIED: tuple[Label, ...] = ("mismatch", "other")
+LABELS: tuple[Label, ...] = (*KINDS, *UNRETRIED)
+Dimension = Literal["host", "card", "driver", "fact"]
 
 ActionKind = Literal[
     "broken",
     "race",
     "likely_bug",
     "machine",
+    "environment",
+    "run",
+    "victim",
+    "rotting",
+    "growing",
     "expired",
     "no_issue",
     "release",
-    "victim",
+    "expiring",
     "inconclusive",
     "crashed",
     "polluter",
     "flaky",
+    "leak",
 ]
-ACTION_TITLES: dict[ActionKind, str] = {
-    "broken": "Real bug",
-    "race": "Race",
-    "likely_bug": "Likely bug",
-    "machine": "Suspect machine",
-    "expired": "Expired entry",
-    "no_issue": "Entry with no issue",
-    "release": "Ready for release",
-    "victim": "Likely victim",
-    "inconclusive": "Inconclusive",
-    "crashed": "Crash or time-out",
-    "polluter": "Polluter",
-    "flaky": "Flaky",
-}
 """Most urgent first."""
 
 MARKS = {
     ".": "passed",
-    "r": "GPU error, retried or excused",
-    "F": "GPU error or crash, failed",
-    "f": "other failure",
+    "r": "error, retried or excused",
+    "F": "error, failed",
+    "f": "unrelated failure",
 }
 """The letters of `TestSummary.recent`."""
 
@@ -49,10 +48,18 @@ MARKS = {
 @dataclass(frozen=True)
 class Action:
     kind: ActionKind
+    title: str
     subject: str
-    """A test, a quarantine entry or a machine."""
+    """A test, a quarantine entry, a machine or a notice."""
     detail: str
     command: str | None = None
+    first_seen: str | None = None
+    last_seen: str | None = None
+    verdict: Label | None = None
+    tests: list[str] = field(default_factory=list)
+    """Other tests that it concerns: a victim's culprits, or those that a machine hurt."""
+    url: str | None = None
+    """The latest CI job that showed it; for an entry with no issue, a link that opens one."""
 
 
 @dataclass(frozen=True)
@@ -68,13 +75,18 @@ class QuarantineRow:
     ready: bool
     evidence: str
     tests_held: int
+    max_miss: float | None
+    largest_miss: float | None
+    suggested_max_miss: float | None
 
 
 @dataclass(frozen=True)
 class Affected:
     nodeid: str
     verdict: Kind
+    """The latest."""
     count: int
+    verdicts: dict[Kind, int]
 
 
 @dataclass(frozen=True)
@@ -94,6 +106,30 @@ class Incident:
     traceback: str
     reproduce: str | None
     ci_job_url: str | None
+    kernel: str | None
+    hosts: list[str]
+    models: list[str]
+
+
+@dataclass(frozen=True)
+class Share:
+    """A test's failures on one GPU model, driver or host."""
+
+    value: str
+    failures: int
+    runs: int
+
+
+@dataclass(frozen=True)
+class FailedRun:
+    time: str
+    verdict: Label
+    host: str
+    model: str
+    commit: str | None
+    ci_job_url: str | None
+    first_failed_rank: int | None
+    miss: float | None
 
 
 @dataclass(frozen=True)
@@ -101,13 +137,13 @@ class TestSummary:
     __test__ = False
 
     nodeid: str
-    verdict: Kind
+    verdict: Label
     """The latest."""
     error: str | None
     failures: int
-    """First attempts that met a GPU error or took their process down."""
+    """First attempts that met a GPU error, took their process down, or flaked in another way."""
     runs: int
-    """First attempts that were not skipped. Each repeat of a quarantined test is one."""
+    """First attempts that were not skipped and had a usable GPU. Each repeat of a quarantined test is one."""
     rate: float
     interval: tuple[float, float]
     trend: Literal["worse", "better"] | None
@@ -117,11 +153,95 @@ class TestSummary:
     """One of `MARKS` for each of its latest runs, oldest first. Skips are left out."""
     retry_seconds: float
     issue: str | None
+    verdicts: dict[Label, int]
+    """How many runs ended with each, the commonest first."""
+    last_run: str
+    gone: bool
+    """Whether it seems to have been deleted or renamed."""
+    by_model: list[Share]
+    by_driver: list[Share]
+    by_host: list[Share]
+    """Each of the three lists all that had a failure, and the most used of the rest."""
+    failures_by_period: list[int]
+    runs_by_period: list[int]
+    """Both follow `Report.trend`."""
+    failed_runs: list[FailedRun]
+    """The latest few, newest first."""
+    message: str
+    traceback: str
+    kernel: str | None
+    """These three are of the latest failure."""
+    entries: list[QuarantineRow]
+    commands: dict[str, str]
+    """By what they do."""
+
+
+@dataclass(frozen=True)
+class SuspectMachine:
+    host: str
+    verdict: Literal["hardware", "environment"]
+    cards: list[str]
+    evidence: list[str]
+    """The latest few things that NVML or the errors said."""
+    runs: int
+    stopped_runs: int
+    """How many of `runs` a lost GPU ended."""
+    first_seen: str
+    last_seen: str
+    tests: list[str]
+    """Those that it hurt, the most often hurt first."""
+    ci_job_url: str | None
+    ongoing: bool
+
+    @property
+    def summary(self) -> str:
+        runs, evidence = counted(self.runs, "run"), " ".join(self.evidence)
+        unnamed = "; ".join(card for card in self.cards if card.split()[0] not in evidence)
+        if self.verdict == "environment":
+            found = f"Tests had no usable GPU, or no room on it, in {runs}"
+        else:
+            found = f"A GPU was at fault in {runs}" + f", and stopped {self.stopped_runs:,}" * bool(
+                self.stopped_runs
+            )
+        return f"{found}{f': {unnamed}' * bool(unnamed)}. {evidence}" + " Not seen lately." * (
+            not self.ongoing
+        )
+
+
+@dataclass(frozen=True)
+class RunNotice:
+    """A warning or an error about whole runs."""
+
+    text: str
+    level: str
+    runs: int
+    first_seen: str
+    last_seen: str
+    hosts: list[str]
+    ci_job_url: str | None
+    ongoing: bool
+
+    @property
+    def summary(self) -> str:
+        hosts = ", ".join(self.hosts) if len(self.hosts) < 4 else counted(len(self.hosts), "host")
+        return f"In {counted(self.runs, 'run')}{f' on {hosts}' * bool(hosts)}."
+
+
+@dataclass(frozen=True)
+class LeakingTest:
+    nodeid: str
+    leaks: int
+    runs: int
+    """Its latest runs, in `leaks` of which it left GPU memory behind."""
+    kept_bytes: int
+    """The median."""
+    first_seen: str
+    last_seen: str
 
 
 @dataclass(frozen=True)
 class Cluster:
-    dimension: Literal["host", "card", "driver"]
+    dimension: Dimension
     value: str
     error: str
     failures: int
@@ -131,6 +251,13 @@ class Cluster:
     p_value: float
     ongoing: bool
     """False once the machine has had many clean runs since, or has long been unused."""
+    first_seen: str
+    last_seen: str
+    tests: list[str]
+
+    @property
+    def name(self) -> str:
+        return f"{self.dimension} {self.value}"
 
     @property
     def evidence(self) -> str:
@@ -140,6 +267,14 @@ class Cluster:
         ) + ("" if self.ongoing else " Not seen lately.")
 
 
+def alike(clusters: list[Cluster]) -> list[list[Cluster]]:
+    """Group those that rest on the same runs, as a host and its only card do."""
+    groups = defaultdict(list)
+    for cluster in clusters:
+        groups[cluster.evidence, cluster.first_seen, cluster.last_seen].append(cluster)
+    return list(groups.values())
+
+
 @dataclass(frozen=True)
 class Victim:
     nodeid: str
@@ -147,13 +282,16 @@ class Victim:
     runs_in_suite: int
     passes_alone: int
     usually_after: str
+    culprits: list[str]
+    """Empty unless a run has named them."""
 
     @property
     def evidence(self) -> str:
-        return (
-            f"Failed {self.failures_in_suite:,} of {self.runs_in_suite:,} runs in the suite, "
-            f"and passed all {self.passes_alone:,} attempts alone."
-        )
+        after = f"after {' and '.join(self.culprits)}" if self.culprits else "in the suite"
+        usually = f", usually after {self.usually_after}" if self.usually_after and not self.culprits else ""
+        alone = f", and passed {counted(self.passes_alone, 'attempt')} alone" if self.passes_alone else ""
+        runs = counted(self.runs_in_suite, "run")
+        return f"Failed {self.failures_in_suite:,} of {runs} {after}{usually}{alone}."
 
 
 @dataclass(frozen=True)
@@ -162,7 +300,11 @@ class Period:
 
     start: str
     runs: int
-    verdicts: dict[Kind, int]
+    verdicts: dict[Label, int]
+    run_errors: int
+    """Runs that had an error of their own, such as a lost GPU."""
+    rate: float | None
+    """Incidents and run errors, per run."""
 
 
 @dataclass(frozen=True)
@@ -190,3 +332,8 @@ class Report:
     retried_tests: int
     retry_seconds: float
     run_seconds: float
+    idle_days: int | None
+    """Since the newest run."""
+    machines: list[SuspectMachine]
+    notices: list[RunNotice]
+    leaks: list[LeakingTest]

@@ -2,6 +2,7 @@
 
 import random
 import shlex
+from dataclasses import replace
 from datetime import datetime, timedelta, timezone
 
 from pytest_gpuflaky.errors.model import GpuError
@@ -9,6 +10,9 @@ from pytest_gpuflaky.gpu.model import Card, Environment
 from pytest_gpuflaky.records.model import (
     OUTCOME_LETTERS,
     Attempt,
+    Failure,
+    Leak,
+    Notice,
     ProcessOrder,
     QuarantineNote,
     RunRecord,
@@ -33,6 +37,8 @@ LADDERS = {
     "broken": (("first", True), ("blocking", True), ("blocking", True)),
     "race": (("first", True), ("blocking", False), ("plain", True), ("plain", True)),
     "inconclusive": (("first", True),),
+    "environment": (("first", True),),
+    "victim": (("first", True), ("blocking", False), ("plain", True), ("plain", False)),
 }
 
 
@@ -78,14 +84,26 @@ def quarantined(nodeid, passes=0, failures=0, source="registry", test=None, **no
     return TestRecord(nodeid, outcome, issue=note.issue, attempts=attempts, quarantine=note)
 
 
-def machine(host="gpu-1", cards=None, driver="570.86", **fields):
-    gpus = tuple(Card(uuid, "NVIDIA A30") for uuid in cards or [f"GPU-{host}"])
+def mismatch(nodeid, miss):
+    message = "AssertionError: Tensor-likes are not close!"
+    traceback = f">       torch.testing.assert_close(out, expected)\nE       {message}"
+    return Failure(nodeid, message, kind="mismatch", miss=miss, message=message, traceback=traceback)
+
+
+def lost(card):
+    cure = "the machine is at fault, not the tests. Reboot it, then run `gpuflaky doctor`."
+    return Notice(f"GPU 0 (NVIDIA A30, {card}) is lost (Xid 79, off the bus): {cure}", "error")
+
+
+def machine(host="gpu-1", cards=None, driver="570.86", model="NVIDIA A30", **fields):
+    gpus = tuple(Card(uuid, model) for uuid in cards or [f"GPU-{host}"])
     return Environment(host=host, gpus=gpus, driver=driver, **fields)
 
 
 def run(days_ago, tests=(), order=(), **fields):
     """Runs the tests in `order`, which pass unless `tests` says otherwise, and then the rest of `tests`."""
     outcomes = dict.fromkeys(order, ".") | {test.nodeid: OUTCOME_LETTERS[test.outcome] for test in tests}
+    outcomes |= {failure.nodeid: "F" for failure in fields.get("failures", ())}
     started = NOW - timedelta(days=days_ago)
     usual = {
         "run_id": f"run-{days_ago}",
@@ -129,24 +147,39 @@ def write_example(root):
     chance = random.Random(7).random
     order = [f"tests/test_ops.py::test_op[{number}]" for number in range(400)]
     bug, race = "tests/test_attention.py::test_flash[fp16-4096]", "tests/test_streams.py::test_overlap"
-    victim, rare = "tests/test_cache.py::test_warm", "tests/test_optim.py::test_fused_adam"
-    order += [SAVE, bug, race, "tests/test_cache.py::test_fill", victim, rare]
+    fill, victim = "tests/test_cache.py::test_fill", "tests/test_cache.py::test_warm"
+    rare, close = "tests/test_optim.py::test_fused_adam", "tests/test_norm.py::test_backward[bf16]"
+    order += [SAVE, bug, race, fill, victim, rare, close]
     for number in range(160):
         days_ago, host = 40 - number / 4, f"gpu-{number % 4}"
+        model = "NVIDIA H100" if number % 4 > 1 else "NVIDIA A30"
         troubles = (
             (SAVE, "flaky" if number % 3 else "stubborn", 709, 0.45 if days_ago < 8 else 0.05),
             (bug, "broken", 700, days_ago < 1.6),
-            (race, "race", 700, 0.12 * (days_ago < 20)),
-            (victim, "flaky", 2, 0.1),
+            (race, "race" if number % 3 else "flaky", 700, 0.15 * (days_ago < 20)),
             (rare, "hardware", 214, 0.3 * (host == "gpu-3")),
         )
         tests = [
             incident(nodeid, verdict, code) for nodeid, verdict, code, rate in troubles if chance() < rate
         ]
+        if tests and tests[-1].nodeid == rare:
+            xid = f"GPU 0 ({model}, GPU-{host}) reported Xid 48, a double-bit ECC error."
+            first, *retries = tests[-1].attempts
+            tests[-1] = replace(tests[-1], attempts=(replace(first, health=(xid,)), *retries))
+        if chance() < 0.1:
+            tests.append(incident(victim, "victim", 2, culprits=(fill,), reproduce=None))
         repeats = 10 * (number % 4 == 0)
         tests += [
             quarantined("tests/test_conv.py::test_winograd", repeats),
             quarantined("tests/test_graph.py::test_replay", repeats, int(repeats and chance() < 0.2)),
         ]
-        store_record(run(days_ago, tests, order, environment=machine(host)), root / ".gpuflaky")
+        checkout = {
+            "commit": f"{random.Random(number // 8).getrandbits(160):040x}",
+            "branch": "main",
+            "edited": False,
+        }
+        where = machine(host, model=model, ci_job_url=f"https://ci.example/jobs/{9000 + number}", **checkout)
+        misses = [mismatch(close, 1.1 + chance())] * ("A30" in model and chance() < 0.15)
+        record = run(days_ago, tests, order, environment=where, failures=misses, leaks=[Leak(fill, 6 << 30)])
+        store_record(record, root / ".gpuflaky")
     (root / "gpuflaky.toml").write_text(REGISTRY)

@@ -4,11 +4,11 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
-from report.histories import NOW, attempt, incident, machine, quarantined, run
+from report.histories import NOW, attempt, incident, lost, machine, mismatch, quarantined, run
 
 from pytest_gpuflaky.quarantine.entry import Entry, read_entry
 from pytest_gpuflaky.quarantine.links import Links
-from pytest_gpuflaky.records.model import Attempt, ProcessOrder, TestRecord
+from pytest_gpuflaky.records.model import Attempt, Failure, Leak, Notice, ProcessOrder, TestRecord
 from pytest_gpuflaky.report.building import build_report
 
 A, B, C = "t.py::a", "t.py::b", "u.py::c"
@@ -20,11 +20,11 @@ def report_of(records, *entries):
     return build_report(records, entries, Links(Path(), "https://tracker.example/{id}"), NOW, [])
 
 
-def series(letters, test=None, **fields):
-    """A run an hour, in which `test` is met at each `x`."""
+def series(letters, test=None, hours=1, **fields):
+    """A run every so many hours, in which `test` is met at each `x`."""
     tests = [test or incident(B)]
     return [
-        run((len(letters) - n) / 24, tests * (letter == "x"), ORDER, **fields)
+        run((len(letters) - n) * hours / 24, tests * (letter == "x"), ORDER, **fields)
         for n, letter in enumerate(letters)
     ]
 
@@ -102,19 +102,44 @@ def test_actions_come_most_urgent_first():
     ]
 
 
+@pytest.mark.parametrize("verdict", ["race", "hardware"])
 @pytest.mark.parametrize(
-    ("verdict", "passes", "stands"),
+    ("letters", "hours", "stands"),
     [
-        ("broken", 0, True),
-        ("broken", 1, False),
-        ("race", 19, True),
-        ("race", 20, False),
-        ("hardware", 19, True),
-        ("hardware", 20, False),
+        ("x." * 10 + "." * 300, 0.1, True),
+        ("x." * 10 + "." * 5, 24, True),
+        ("x." * 10 + "." * 20, 24, False),
+        ("x" + "." * 22, 24, True),
+        ("x" + "." * 70, 24, False),
+        ("." * 100 + "x" + "." * 100, 12, True),
+    ],
+    ids=["within days", "few passes", "many passes", "once", "once, long ago", "rare"],
+)
+def test_a_finding_stands_until_its_passes_are_unlikely(verdict, letters, hours, stands):
+    assert bool(actions_of(series(letters, incident(B, verdict), hours))) == stands
+
+
+def test_passes_on_another_model_do_not_clear_a_finding():
+    elsewhere = series("." * 60, hours=4, environment=machine(model="NVIDIA H100"))
+    assert actions_of([run(12, [incident(B, "race")], ORDER)] * 5 + elsewhere) == [("race", B)]
+
+
+@pytest.mark.parametrize(
+    ("checkout", "is_fixed"),
+    [
+        ({"commit": "b"}, True),
+        ({"edited": True}, True),
+        ({}, False),
+        ({"commit": "b", "branch": "try"}, False),
     ],
 )
-def test_a_finding_stands_until_passes_clear_it(verdict, passes, stands):
-    assert bool(actions_of(series("x" + "." * passes, incident(B, verdict)))) == stands
+def test_one_pass_of_other_code_shows_that_a_bug_is_fixed(checkout, is_fixed):
+    where = machine(commit="a", branch="main", edited=False)
+    records = [
+        run(2, [incident(B, "broken")], environment=where),
+        run(1, order=ORDER, environment=replace(where, **checkout)),
+    ]
+    assert actions_of(records) == ([] if is_fixed else [("broken", B)])
 
 
 def test_a_pass_on_another_driver_does_not_clear_a_bug():
@@ -127,8 +152,22 @@ def test_a_bad_card_is_named_though_quarantine_excused_the_failure():
     assert actions_of([run(1, [excused])], Entry(A, "#1")) == [("machine", "host gpu-1")]
 
 
-def test_a_deleted_test_stops_needing_action():
-    assert actions_of([run(40, [incident(B, "broken")]), run(1, order=[A])]) == []
+@pytest.mark.parametrize(
+    ("ages", "later", "gone"),
+    [
+        ((40,), [A], True),
+        ((6, 5), [A, C], True),
+        ((6, 5), ["v.py::d"], False),
+        ((12, 5), [A, C], False),
+        ((1,), [A, C], False),
+    ],
+    ids=["long unseen", "its companions ran", "another shard ran", "it runs weekly", "it may run nightly"],
+)
+def test_a_deleted_test_needs_no_action_and_comes_last(ages, later, gone):
+    records = [run(age, [incident(B, "broken")], ORDER) for age in ages]
+    report = report_of([*records, run(0.5, order=later), run(0, [incident(later[0])], later)])
+    assert (B not in [action.subject for action in report.actions]) == gone
+    assert (report.tests[-1].nodeid, report.tests[-1].gone) == (B, True) or not gone
 
 
 @pytest.mark.parametrize(("driver", "expected"), [("580", []), ("<550", [("flaky", A)])])
@@ -264,3 +303,191 @@ def test_a_host_is_not_blamed_for_the_shard_that_it_runs():
 
 def test_equal_machines_seldom_raise_an_alarm():
     assert sum(bool(report_of(fleet(lambda _: 0.15, seed, 80)).clusters) for seed in range(60)) <= 3
+
+
+def test_a_fact_from_a_hook_can_stand_out():
+    def runner(number):
+        return machine(f"runner-{number}", facts={"image": "old" if number % 3 else "new", "pool": "a"})
+
+    [action, *_] = report_of(
+        fleet(lambda where: 0.5 * (where.facts["image"] == "new"), environment=runner)
+    ).actions
+    assert (action.subject, action.command, action.tests) == ("fact image=new", None, [B, C])
+
+
+def test_each_verdict_keeps_its_count():
+    records = [*series("xx.x", incident(A), hours=24), run(0, [incident(A, "race")], ORDER)]
+    report = report_of(records)
+    assert report.tests[0].verdicts == report.incidents[0].tests[0].verdicts == {"flaky": 3, "race": 1}
+    [action] = report.actions
+    assert (action.first_seen, "Failed 1 of 5 runs" in action.detail) == (records[-1].started_at, True)
+
+
+def test_a_busy_day_is_no_worse_than_a_quiet_one():
+    quiet, busy = (
+        [run(age, [incident(A)] * (n % 2), ORDER) for n in range(runs)] for age, runs in ((9, 2), (0, 40))
+    )
+    assert [period.rate for period in report_of(quiet + busy).trend] == [0.5, *[None] * 8, 0.5]
+
+
+def test_a_test_has_the_rates_of_the_machines_that_ran_it():
+    workers = {"gw1": machine("gpu-2", driver="580.1", model="NVIDIA H100")}
+    far = {
+        "worker_environments": workers,
+        "processes": [ProcessOrder([A], ".", "gw0"), ProcessOrder([B], ".", "gw1")],
+    }
+    [test] = report_of(series("...", hours=9) + series("x.x.", incident(B, worker="gw1"), **far)).tests
+    assert [
+        (share.value, share.failures, share.runs)
+        for share in test.by_model + test.by_host + test.by_driver[:1]
+    ] == [
+        ("NVIDIA H100", 2, 4),
+        ("NVIDIA A30", 0, 3),
+        ("gpu-2", 2, 4),
+        ("gpu-1", 0, 3),
+        ("580.1", 2, 4),
+    ]
+    assert (test.failures_by_period, test.runs_by_period) == ([0, 0, 0, 1, 0, 1, 0], [1] * 7)
+
+
+def test_runs_that_stop_on_a_dead_card_are_no_recovery():
+    ecc = series("x." * 5, incident(B, "hardware", 214), hours=0.1)
+    ecc = [replace(record, started_at=run(20).started_at) for record in ecc]
+    dead = [run(age / 3, notices=[lost("GPU-gpu-1")], processes=[]) for age in range(50, 0, -1)]
+    report = report_of(ecc + dead)
+    [action], [suspect] = report.actions, report.machines
+    assert (action.subject, action.tests, action.last_seen) == ("host gpu-1", [B], dead[-1].started_at)
+    assert (suspect.runs, suspect.stopped_runs, suspect.cards) == (
+        55,
+        50,
+        ["GPU-gpu-1 (NVIDIA A30 in gpu-1)"],
+    )
+    assert "Xid 79" in action.detail
+
+
+@pytest.mark.parametrize(
+    ("level", "age", "listed"), [("error", 1, True), ("error", 9, False), ("warning", 1, False)]
+)
+def test_an_error_of_a_whole_run_needs_action(level, age, listed):
+    notice = Notice("The test process died during collection.\nIts last words", level)
+    report = report_of([run(age, notices=[notice]), run(0, order=ORDER)])
+    assert [notice.text for notice in report.notices] == ["The test process died during collection."]
+    assert [action.kind for action in report.actions] == ["run"] * listed
+
+
+def test_a_machine_with_no_room_is_not_the_tests_fault():
+    crowded = [incident(nodeid, "environment", 2, cause="Another job held 70 GiB.") for nodeid in (A, B)]
+    report = report_of([run(3, [incident(A)], ORDER), run(2, crowded, ORDER), run(1, order=ORDER)])
+    [test] = report.tests
+    assert (test.failures, test.runs, test.verdicts) == (1, 2, {"flaky": 1, "environment": 1})
+    action = report.actions[0]
+    assert (action.kind, action.subject, action.tests) == ("environment", "host gpu-1", [A, B])
+    assert "70 GiB" in action.detail
+
+
+def test_a_victim_is_never_to_be_quarantined():
+    victim = incident(B, "victim", culprits=(A,), reproduce=None)
+    [action] = report_of([*series("xxx", hours=9), *series("xx", victim)]).actions
+    assert (action.title, action.tests, action.command) == ("Victim", [A], f"python -m pytest {A} {B}")
+
+
+def test_a_childs_traceback_stands_beside_the_tests():
+    died = replace(attempt("first", 700), traceback="EngineDead", speaker="engine", quotation="in forward")
+    report = report_of([run(1, [incident(B, "inconclusive", attempts=(died,))])])
+    assert (
+        report.tests[0].traceback
+        == report.incidents[0].traceback
+        == "EngineDead\n\nengine printed:\nin forward"
+    )
+
+
+def test_a_renamed_test_keeps_its_history():
+    before = [run(age, [quarantined(A, 8, 2, issue="#1")], [C]) for age in (4, 3)]
+    [test] = report_of([*before, run(1, [quarantined(B, 10, issue="#1")], [C])], Entry(B, "#1")).tests
+    assert (test.nodeid, test.failures, test.runs, test.gone) == (B, 4, 30, False)
+    assert test.commands["Reproduce"].endswith(f"pytest {B}")
+
+
+def test_the_kernel_and_the_first_rank_are_named():
+    race = incident(B, "race", first_failed_rank=3, reproduce="gpuflaky run -- mpirun -n 4 pytest t.py::b")
+    first = replace(race.attempts[0], error=replace(race.attempts[0].error, kernel="gemm_tile"))
+    [action] = report_of([run(1, [replace(race, attempts=(first,))])]).actions
+    assert "in the kernel gemm_tile, first on rank 3" in action.detail
+    assert action.command == race.reproduce  # `diagnose` would need the launcher.
+
+
+@pytest.mark.parametrize(
+    ("letters", "listed"),
+    [("xxx", True), ("...x.xx", True), ("..x", False), ("xxxx...", False), ("x......x", False)],
+)
+def test_a_test_that_leaks_run_after_run_is_listed(letters, listed):
+    records = [
+        run(9 - n, order=ORDER, leaks=[Leak(A, 1 << 30)] * (letter == "x"))
+        for n, letter in enumerate(letters)
+    ]
+    report = report_of(records)
+    assert ([leak.kept_bytes for leak in report.leaks], report.tests) == ([1 << 30] * listed, [])
+    assert [action.kind for action in report.actions] == ["leak"] * listed
+
+
+def wrong_values(misses, nodeid=B, start=4):
+    """On one commit, a pass before each miss."""
+    where = machine(commit="a", branch="main", edited=False)
+    results = [each for miss in misses for each in ([], [mismatch(nodeid, miss)])]
+    return [
+        run(start - n / 24, order=[A, nodeid], failures=each, environment=where)
+        for n, each in enumerate(results)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("misses", "words", "command"),
+    [
+        ([2.0, 1.2, 1.6], "Failed 3 of 6 runs", f"gpuflaky add {B} --max-miss 3 "),
+        ([1.5], "One flake is too little", "gpuflaky diagnose"),
+        ([1.5, None], "NaN", "gpuflaky diagnose"),
+        ([1.5, 9000], "no mere noise", "gpuflaky diagnose"),
+        ([1.1, 1.4, 1.9, 2.5, 3.3], "growing", "gpuflaky diagnose"),
+    ],
+)
+def test_wrong_values_get_a_bound_only_where_that_is_safe(misses, words, command):
+    report = report_of(wrong_values(misses))
+    [action], [test] = report.actions, report.tests
+    assert (action.kind, action.verdict, test.verdicts) == ("flaky", "mismatch", {"mismatch": len(misses)})
+    assert words in action.detail
+    assert action.command.startswith(command)
+    assert "assert_close" in test.traceback
+
+
+@pytest.mark.parametrize(("misses", "kinds"), [([2, 1.5], []), ([2, 8], ["flaky"])])
+def test_a_bounded_entry_deals_only_with_the_misses_within_it(misses, kinds):
+    assert [kind for kind, _ in actions_of(wrong_values(misses), Entry(B, "#1", max_miss=3))] == kinds
+
+
+def test_growing_misses_in_quarantine_need_action():
+    def night(number):
+        excused = Attempt("failed", False, ordinary_failure=True, miss=1.1 + number / 3)
+        return run(9 - number, [replace(quarantined(B, failures=1), attempts=(attempt("first"), excused))])
+
+    assert actions_of(map(night, range(6)), Entry(B, "#1", max_miss=3)) == [("growing", B)]
+
+
+def test_a_fix_is_no_flake():
+    commits = [machine(commit=commit, branch="main", edited=False) for commit in "aab"]
+    failures = [[mismatch(B, 2)], [mismatch(B, 2)], []]
+    report = report_of(
+        run(3 - n, order=ORDER, failures=failures[n], environment=commits[n]) for n in range(3)
+    )
+    assert (report.actions, report.tests) == ([], [])
+
+
+def test_a_test_that_a_rerun_rescued_is_a_flake():
+    report = report_of([run(1, order=ORDER, rescued=[Failure(B, "OSError: Address already in use")])])
+    assert (report.tests[0].recent, report.actions[0].verdict) == ("r", "other")
+    assert "Address already in use. Another plugin's rerun" in report.actions[0].detail
+
+
+def test_a_flake_in_quarantine_that_now_always_fails_needs_action():
+    assert actions_of([run(age, [quarantined(A, failures=10)]) for age in (2, 1)], Entry(A, "#1")) == [
+        ("rotting", A)
+    ]

@@ -43,11 +43,13 @@ def test_every_format_tells_the_whole_story(report, tmp_path, name):
         "https://tracker.example/issues/412",
         "400 passes in 40 runs",
         "gpu-3",
+        "Xid 48",
+        "gpu=A30",
         "test_fill",
         "out = kernel(q, k, v)",
     ):
         assert fact in result.stdout
-    assert "160/160" in result.stderr
+    assert result.stderr == ""
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -118,3 +120,27 @@ def test_bad_input_exits_2(report, tmp_path, arguments, words):
     result = report(*arguments)
     assert (result.status, result.stdout) == (2, "")
     assert words in result.stderr
+
+
+@pytest.mark.parametrize("name", ["text", "markdown"])
+def test_a_history_that_has_stopped_does_not_look_current(report, tmp_path, name):
+    store_record(run(20.5), tmp_path / ".gpuflaky")
+    text = report("--format", name).stdout
+    assert "20 days old" in text
+    assert "Nothing needs action" not in text
+
+
+def test_a_test_that_the_checkout_no_longer_has_needs_no_action(report, tmp_path):
+    store_record(run(2, [incident("t.py::old", "broken")], ["t.py::a"]), tmp_path / ".gpuflaky")
+    store_record(run(1, order=["t.py::a"]), tmp_path / ".gpuflaky")
+    for source, actions in (("def a(): ...\ndef old(): ...", 1), ("def a(): ...\ndef older(): ...", 0)):
+        (tmp_path / "t.py").write_text(source)
+        assert len(report("--format=json").json["actions"]) == actions
+
+
+def test_a_real_run_on_a_lost_gpu_reaches_the_report(suite):
+    suite.write_tests("def test_a(): gpu.run()")
+    (suite.gpu_state / "xid.0").write_text("79\n")
+    suite.pytest()
+    [action] = suite.gpuflaky("report", "--format=json").json["actions"]
+    assert (action["kind"], "Xid 79" in action["detail"]) == ("machine", True)

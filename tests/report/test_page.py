@@ -1,11 +1,12 @@
 """The HTML report, in a real browser."""
 
 import shutil
+from datetime import timedelta
 
 import pytest
 from click.testing import CliRunner
-from report.histories import write_example
-from report.hostile import hostile_run
+from report.histories import NOW, SAVE, incident, machine, run, write_example
+from report.hostile import NODEID, hostile_run
 
 from pytest_gpuflaky.cli import main
 from pytest_gpuflaky.records.writing import store_record
@@ -44,7 +45,7 @@ def visit(browser):
         page = contexts[-1].new_page()
         page.on("pageerror", lambda error: troubles.append(error))
         page.on("console", lambda message: troubles.append(message.text))
-        page.on("request", lambda request: request.url == url or troubles.append(request.url))
+        page.on("request", lambda request: url.startswith(request.url) or troubles.append(request.url))
         page.goto(url)
         return page
 
@@ -55,17 +56,17 @@ def visit(browser):
 
 
 def names(page, section):
-    return [
-        text.rpartition("::")[2]
-        for text in page.locator(f"#{section} [data-row]:visible .test").all_text_contents()
-    ]
+    rows = page.locator(f"#{section} [data-row]:visible")
+    return rows.evaluate_all(
+        "rows => rows.map(row => row.querySelector('.test').textContent.split('::').pop())"
+    )
 
 
 def test_filter_sort_and_copy_by_keyboard(visit, example):
     page = visit(example, permissions=["clipboard-read", "clipboard-write"])
     page.keyboard.type("/ILLEGAL race")
     assert names(page, "tests") == names(page, "actions") == ["test_overlap"]
-    assert page.text_content("#tests .count") == "1 of 6"
+    assert page.text_content("#tests .count") == "1 of 7"
     page.fill("#filter", "")
 
     rates = page.locator("#tests .rate")
@@ -73,10 +74,6 @@ def test_filter_sort_and_copy_by_keyboard(visit, example):
         page.get_by_role("button", name="Rate").press("Enter")
         values = rates.evaluate_all("cells => cells.map(cell => Number(cell.dataset.value))")
         assert values == sorted(values, reverse=descending)
-
-    assert len(names(page, "actions")) == 6
-    page.get_by_role("button", name="Show all").press("Enter")
-    assert len(names(page, "actions")) == 8
 
     page.locator(".copy").first.press("Enter")
     playwright.expect(page.locator("#status")).to_have_text("Copied", timeout=60_000)
@@ -90,18 +87,98 @@ def test_filter_sort_and_copy_by_keyboard(visit, example):
     assert "broken" not in page.text_content("#readout")
 
 
-def test_the_theme_follows_the_system_and_the_button(visit, example):
+def test_the_chart_shows_rates_and_counts_on_demand(visit, tmp_path):
+    for age in (9, *(number / 1e5 for number in range(4))):
+        store_record(run(age, [incident("t.py::a")]), tmp_path / ".gpuflaky")
+    page = visit(write_page(tmp_path))
+    heights = "bars => [bars[0].offsetHeight, bars.at(-1).offsetHeight]"
+    quiet, busy = page.locator(".bar i").evaluate_all(heights)
+    assert quiet == busy > 0
+    page.click("#counts")
+    quiet, busy = page.locator(".bar i").evaluate_all(heights)
+    assert busy > 1.9 * quiet
+
+
+def test_the_filter_finds_names_and_verdicts_whole(visit, tmp_path):
+    tests = {
+        "gpu-1": incident("t.py::test_trace", issue="https://x.example/41"),
+        "gpu-12": incident("t.py::test_gpuflaky", "race", issue="https://x.example/412"),
+    }
+    for age, (host, test), model in zip((2, 1), tests.items(), ("A10", "A100"), strict=True):
+        store_record(
+            run(age, [test], environment=machine(host, model=f"NVIDIA {model}")), tmp_path / ".gpuflaky"
+        )
+    page = visit(write_page(tmp_path))
+    for name, searches in (("test_trace", "flaky gpu-1 a10 #41"), ("test_gpuflaky", "race gpu-12 A100 412")):
+        for search in searches.split():
+            page.fill("#filter", search)
+            assert names(page, "tests") == names(page, "actions") == [name], search
+    page.fill("#filter", "polluter")
+    assert page.inner_text("main").startswith("Nothing matches")
+    page.click("text=Clear the filter")
+    assert len(names(page, "tests")) == 2
+
+
+def test_the_address_keeps_the_filter_and_names_a_test(visit, example):
+    page = visit(example)
+    page.fill("#filter", "bf16")
+    page.click("nav >> text=Tests")
+    page.reload()
+    assert names(page, "tests") == ["test_backward[bf16]"]
+    page.click("#tests a:visible")
+
+    view = visit(page.url).inner_text("body")
+    for fact in ("NVIDIA A30", "NVIDIA H100", "570.86", "gpu-1", "assert_close", "CI job", "--max-miss"):
+        assert fact in view
+    assert SAVE not in view
+
+    for filter_text, rows in (("bf16", 1), ("", 7)):
+        page.go_back()
+        playwright.expect(page.locator("#tests [data-row]:visible")).to_have_count(rows, timeout=60_000)
+        assert page.input_value("#filter") == filter_text
+    assert "Nothing matches" in visit(f"{example}#test=gone.py::a").inner_text("main")
+
+
+def test_the_theme_follows_the_system_and_then_the_button(visit, example):
     page = visit(example, color_scheme="dark")
     red = "Number(getComputedStyle(document.body).backgroundColor.match(/\\d+/)[0])"
     assert page.evaluate(red) < 50
     page.click("#theme")
+    page.reload()
     assert page.evaluate(red) > 200
+
+
+def test_a_phone_starts_with_what_needs_action(visit, example):
+    page = visit(example, viewport={"width": 360, "height": 640})
+    first = page.locator("#actions [data-row]").first.bounding_box()
+    assert first["y"] + first["height"] < 640
+
+
+def test_a_page_opened_weeks_later_says_that_it_is_old(visit, example):
+    page = visit(example)
+    assert not page.is_visible("#stale")
+    page.clock.set_fixed_time(NOW + timedelta(days=21))
+    page.reload()
+    assert "21 days old" in page.inner_text("#stale")
+
+
+def test_all_rows_show_on_request_and_in_print(visit, tmp_path):
+    store_record(run(1, [incident(f"t.py::a{number}") for number in range(30)]), tmp_path / ".gpuflaky")
+    page = visit(write_page(tmp_path))
+    assert (len(names(page, "actions")), len(names(page, "tests"))) == (10, 25)
+    page.get_by_role("button", name="Show all").first.press("Enter")
+    assert len(names(page, "actions")) == 30
+    page.emulate_media(media="print")
+    assert (len(names(page, "tests")), page.locator("article:visible").count()) == (30, 30)
+    assert "out.cpu()" in page.inner_text("#incidents")
 
 
 def test_it_reads_without_scripts(visit, example):
     page = visit(example, java_script_enabled=False)
-    assert len(names(page, "actions")) == 8
+    assert len(names(page, "actions")) == 9
     assert page.locator(".bar i:visible").count() > 20
+    page.click("#actions a:has(.test)")
+    assert "By GPU model" in page.inner_text("article:visible")
 
 
 def test_hostile_text_stays_text_and_fits_any_screen(visit, tmp_path):
@@ -115,6 +192,13 @@ def test_hostile_text_stays_text_and_fits_any_screen(visit, tmp_path):
     assert "<script>window.ran=1</script>" in page.inner_text("#incidents pre >> nth=1") + page.inner_text(
         "#incidents pre >> nth=0"
     )
+    assert_it_fits(page)
+    page.locator("#tests a", has_text=NODEID[:20]).click()
+    assert "<script>window.ran=1</script>" in page.inner_text("article:visible h2")
+    assert_it_fits(page)
+
+
+def assert_it_fits(page):
     for width in (320, 700, 1000, 1400):
         page.set_viewport_size({"width": width, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= width

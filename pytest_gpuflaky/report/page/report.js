@@ -1,36 +1,46 @@
 "use strict";
 
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
-const one = (selector) => document.querySelector(selector);
-const announce = (text) => { one("#status").textContent = text; };
+const one = (selector, within = document) => within.querySelector(selector);
+const wordsIn = (text) => text.toLowerCase().split(/\s+/).filter(Boolean);
+const root = document.documentElement;
+const darkSystem = matchMedia("(prefers-color-scheme: dark)");
+const THEME_KEY = "gpuflaky-theme";
 
-function setUpTheme() {
-  const system = matchMedia("(prefers-color-scheme: dark)");
-  const apply = (dark) => {
-    document.documentElement.dataset.theme = dark ? "dark" : "light";
-    one("#theme").textContent = dark ? "Light theme" : "Dark theme";
-  };
-  apply(system.matches);
-  system.addEventListener("change", () => apply(system.matches));
-  one("#theme").addEventListener("click", () => apply(document.documentElement.dataset.theme === "light"));
+// A sandboxed page, as some artifact viewers show, may have neither storage nor a history.
+function ifAllowed(action) {
+  try { return action(); } catch { return null; }
 }
 
-// Shows the rows of a section that match the filter: the first few, or all on request.
+function setUpTheme() {
+  const button = one("#theme");
+  const isDark = () => (root.dataset.theme ? root.dataset.theme === "dark" : darkSystem.matches);
+  const label = () => { button.textContent = isDark() ? "Light theme" : "Dark theme"; };
+  label();
+  darkSystem.addEventListener("change", label);
+  button.addEventListener("click", () => {
+    root.dataset.theme = isDark() ? "light" : "dark";
+    ifAllowed(() => localStorage.setItem(THEME_KEY, root.dataset.theme));
+    label();
+  });
+}
+
+// Returns a function that shows the section's matching rows: the first few, or all on request.
 function setUpSection(section) {
   const first = Number(section.dataset.first);
   const more = Object.assign(document.createElement("button"), { type: "button", className: "more" });
-  const texts = new Map(all("[data-row]", section).map((row) => [row, row.textContent.toLowerCase()]));
   let expanded = false;
+  let fits = null;
   const refresh = () => {
-    const words = one("#filter").value.toLowerCase().split(/\s+/).filter(Boolean);
+    const rows = all("[data-row]", section);
     let matches = 0;
-    for (const row of all("[data-row]", section)) {
-      const isMatch = words.every((word) => texts.get(row).includes(word));
-      matches += isMatch;
-      row.hidden = !isMatch || (!expanded && matches > first);
+    for (const row of rows) {
+      row.hidden = Boolean(fits) && !fits(row);
+      matches += !row.hidden;
+      row.classList.toggle("beyond", !expanded && matches > first);
     }
-    section.querySelector(".count").textContent = words.length ? `${matches} of ${texts.size}` : texts.size;
-    section.querySelector(".card")?.toggleAttribute("hidden", texts.size > 0 && matches === 0);
+    one(".count", section).textContent = fits ? `${matches} of ${rows.length}` : rows.length;
+    section.hidden = Boolean(fits) && matches === 0;
     more.hidden = matches <= first;
     more.textContent = expanded ? "Show fewer" : `Show all ${matches}`;
     return matches;
@@ -40,8 +50,7 @@ function setUpSection(section) {
     heading.addEventListener("click", () => { sortBy(heading); refresh(); });
   }
   section.append(more);
-  refresh();
-  return refresh;
+  return (test) => { fits = test; return refresh(); };
 }
 
 function sortBy(heading) {
@@ -58,18 +67,74 @@ function sortBy(heading) {
   heading.setAttribute("aria-sort", descending ? "descending" : "ascending");
 }
 
-function setUpFilter() {
-  const filter = one("#filter");
-  const refreshers = all("section[data-first]").map(setUpSection);
-  filter.addEventListener("input", () => {
-    announce(`${refreshers.reduce((total, refresh) => total + refresh(), 0)} rows match`);
-  });
+// A verdict fits only the rows that have it, and a host, model or issue only as a whole: gpu-1 is not gpu-12.
+function makeSearch() {
+  const verdicts = new Set(wordsIn(one("main").dataset.verdicts));
+  const names = new Set();
+  const texts = new Map();
+  for (const row of all("[data-row]")) {
+    wordsIn(row.dataset.names).forEach((name) => names.add(name));
+    texts.set(row, `${row.textContent} ${row.dataset.names}`.toLowerCase());
+  }
+  const testFor = (word) => {
+    if (verdicts.has(word)) return (row) => wordsIn(row.dataset.verdicts).includes(word);
+    if (!names.has(word)) return (row) => texts.get(row).includes(word);
+    const whole = new RegExp(`${word.replace(/\W/g, "\\$&")}(?![a-z0-9])`);
+    return (row) => whole.test(texts.get(row));
+  };
+  return (text) => {
+    const tests = wordsIn(text).map(testFor);
+    return tests.length ? (row) => tests.every((test) => test(row)) : null;
+  };
+}
+
+// The address is #q=WORDS for a filter, and #test=NODEID for a test's own view.
+function setUpFilter(filter) {
+  const sections = all("section[data-first]").map(setUpSection);
+  const search = makeSearch();
+  const note = one("#filtered");
+  const title = document.title;
+  const apply = () => {
+    const fits = search(filter.value);
+    const matches = sections.reduce((total, show) => total + show(fits), 0);
+    const found = matches ? `${matches} ${matches === 1 ? "row matches" : "rows match"}` : "Nothing matches";
+    note.hidden = !fits;
+    note.firstChild.textContent = `${found} \u201c${filter.value.trim()}\u201d.`;
+    root.classList.toggle("filtering", Boolean(fits));
+  };
+  const change = () => {
+    const address = `#${filter.value.trim() ? new URLSearchParams({ q: filter.value }) : ""}`;
+    // One step in the history for each search, not for each key.
+    const method = location.hash.startsWith("#q=") && address !== "#" ? "replaceState" : "pushState";
+    ifAllowed(() => history[method](null, "", address));
+    apply();
+  };
+  const follow = () => {
+    const address = new URLSearchParams(location.hash.slice(1));
+    const view = document.getElementById(`test=${address.get("test")}`);
+    document.title = view ? `${address.get("test")} - ${title}` : title;
+    // A test that this report lacks is looked for instead.
+    if (!view) filter.value = address.get("q") ?? address.get("test") ?? "";
+    if (view) one(".back", view).hash = filter.value ? `${new URLSearchParams({ q: filter.value })}` : "";
+    apply();
+  };
+  filter.addEventListener("input", change);
+  one("button", note).addEventListener("click", () => { filter.value = ""; change(); filter.focus(); });
+  addEventListener("hashchange", follow);
+  for (const link of all("nav a")) {
+    link.addEventListener("click", (event) => {
+      if (!filter.value) return;
+      event.preventDefault(); // The link would take the filter's place in the address.
+      one(link.hash).scrollIntoView();
+    });
+  }
   document.addEventListener("keydown", (event) => {
     if (event.key === "/" && event.target !== filter) {
       event.preventDefault();
       filter.focus();
     }
   });
+  follow();
 }
 
 async function copy(button) {
@@ -82,8 +147,7 @@ async function copy(button) {
     getSelection().selectAllChildren(code);
     copied = document.execCommand("copy");
   }
-  button.textContent = copied ? "Copied" : "Selected";
-  announce(button.textContent);
+  one("#status").textContent = button.textContent = copied ? "Copied" : "Selected";
   setTimeout(() => { button.textContent = "Copy"; }, 2000);
 }
 
@@ -105,9 +169,35 @@ function setUpChart(chart) {
       point(current + step);
     }
   });
+  one("#counts")?.addEventListener("click", ({ target }) => {
+    target.setAttribute("aria-pressed", one("#trend").classList.toggle("counts"));
+  });
 }
 
-setUpTheme();
-setUpFilter();
-all(".bars").forEach(setUpChart);
-all(".copy").forEach((button) => button.addEventListener("click", () => copy(button)));
+// The page may be opened long after it was written.
+function warnIfStale(note) {
+  const days = Math.floor((Date.now() - Date.parse(note.dataset.lastRun)) / 86_400_000);
+  if (days < note.dataset.days) return;
+  note.textContent = note.textContent.replace(/\d+ days/, `${days} days`);
+  note.hidden = false;
+}
+
+function setUpPrinting() {
+  let closed = [];
+  const setOpen = (open) => closed.forEach((details) => { details.open = open; });
+  addEventListener("beforeprint", () => { closed = all("details:not([open])"); setOpen(true); });
+  addEventListener("afterprint", () => setOpen(false));
+}
+
+// Before the first paint, so that neither the wrong theme nor a thousand rows are ever drawn.
+root.dataset.theme = ifAllowed(() => localStorage.getItem(THEME_KEY)) ?? "";
+root.classList.add("scripted", "loading");
+addEventListener("DOMContentLoaded", () => {
+  setUpTheme();
+  setUpPrinting();
+  all("#filter").forEach(setUpFilter);
+  all(".bars").forEach(setUpChart);
+  all("#stale").forEach(warnIfStale);
+  document.addEventListener("click", ({ target }) => target.matches(".copy") && copy(target));
+  root.classList.remove("loading");
+});

@@ -1,0 +1,297 @@
+"""What only many runs can show of a test: its rates and trend, and whether a finding still stands."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
+from functools import cache, cached_property
+from itertools import compress, pairwise
+from pathlib import Path
+from statistics import median_low
+from typing import Literal, TypeVar
+
+from pytest_gpuflaky.records.history import parse_time
+from pytest_gpuflaky.records.model import Failure
+from pytest_gpuflaky.report.digest import ABSENT, Digest, Machine, Run, Sighting, TestHistory, numbers, unpack
+from pytest_gpuflaky.report.findings import Finding
+from pytest_gpuflaky.report.flakes import Flake
+from pytest_gpuflaky.report.model import LABELS, UNRETRIED, Label, LeakingTest, Period, Share, Victim
+from pytest_gpuflaky.stats import excess_p_value
+
+RECENT_RUNS = 30
+MOST_PERIODS = 120
+MOST_CLEAN_SHARES = 5
+TREND_P_VALUE = 0.01
+LAPSE_CHANCE = 0.05
+# Failures come in bursts, so even a high rate needs this many passes.
+FEWEST_PASSES = 20
+LAPSE_NOT_BEFORE = timedelta(days=5)
+# One failure in one run is no rate of 100%, so a rate counts this many more passes.
+ASSUMED_PASSES = 20
+UNUSED_AFTER = timedelta(days=30)
+MISSED_AFTER = timedelta(days=3)
+RUNS_THAT_SHOW_THE_SUITE = 64
+RUNS_THAT_SHOW_A_LEAK = 10
+
+_TO_MARKS = str.maketrans({"F": "f", "s": ABSENT, "x": ABSENT, "X": "."})
+_TO_RAN = bytes(byte != ord(ABSENT) for byte in range(256))
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+def has_lapsed(failures: int, runs: int, passes_since: int, age: timedelta) -> bool:
+    """Whether the passes since the last failure would be unlikely at the rate of the `runs` up to it."""
+    rate = failures / (max(runs, failures) + ASSUMED_PASSES)
+    return (
+        age >= LAPSE_NOT_BEFORE
+        and passes_since >= FEWEST_PASSES
+        and (1 - rate) ** passes_since < LAPSE_CHANCE
+    )
+
+
+@dataclass
+class Track:
+    """One test, run by run."""
+
+    nodeid: str
+    digest: Digest = field(repr=False)
+    letters: str
+    moved: dict[int, Machine]
+    flake: Flake | None = None
+    gone: bool = False
+
+    @property
+    def history(self) -> TestHistory:
+        return self.digest.tests[self.nodeid]
+
+    def adopt(self, flake: Flake) -> None:
+        """Count the flake's failures that had no GPU error, and so no verdict."""
+        self.flake, digest, history = flake, self.digest, self.history
+        misses, excused = digest.misses.get(self.nodeid, {}), digest.excused.get(self.nodeid, 0)
+        times = set(map(parse_time, flake.failed_at))
+        for number, (run, letter) in enumerate(zip(digest.runs, self.letters, strict=True)):
+            if (
+                (letter == "F" or excused >> number & 1)
+                and run.started in times
+                and number not in history.sightings
+            ):
+                kind: Label = "mismatch" if number in misses else "other"
+                history.sightings[number] = Sighting(kind, letter == "F")
+                run.verdicts[kind] += 1
+        known = [each for way, each in digest.failures[self.nodeid].items() if way in flake.signatures]
+        for kind in filter(self.runs_with, UNRETRIED):
+            alike = [each for each in known if (each[0].kind == "mismatch") == (kind == "mismatch")]
+            history.examples[kind], where = alike[-1] if alike else (Failure(self.nodeid, ""), None)
+            if where and self.runs_with(kind)[-1] == max(history.sightings):
+                history.environment = where
+
+    def follow(self, old: "Track") -> None:
+        """Take over the history that the test had under its former name."""
+        history, past, digest = self.history, old.history, self.digest
+        self.letters = "".join(
+            b if a == ABSENT else a for a, b in zip(self.letters, old.letters, strict=True)
+        )
+        self.moved, self.flake = old.moved | self.moved, self.flake or old.flake
+        if not history.sightings:
+            history.environment, history.retries = past.environment, past.retries
+        history.sightings = past.sightings | history.sightings
+        history.codes |= past.codes
+        history.predecessors += past.predecessors
+        history.retry_seconds += past.retry_seconds
+        for kind, found in past.examples.items():
+            if isinstance(found, Failure):
+                history.examples.setdefault(kind, replace(found, nodeid=self.nodeid))
+            else:
+                renamed = replace(found.test, nodeid=self.nodeid, reproduce=None)
+                history.examples.setdefault(kind, replace(found, test=renamed))
+        digest.repeats[self.nodeid] |= digest.repeats[old.nodeid]
+        digest.misses[self.nodeid] |= digest.misses[old.nodeid]
+
+    @cached_property
+    def marks(self) -> str:
+        """One of `MARKS` for every run, or `ABSENT` where it did not run, or had no GPU."""
+        marks = bytearray(self.letters.translate(_TO_MARKS), "ascii")
+        for number in numbers(self.digest.without_gpu.get(self.nodeid, 0)):
+            marks[number] = ord(ABSENT)
+        for number, sighting in self.history.sightings.items():
+            marks[number] = ord("F" if sighting.red else "r")
+        return marks.decode()
+
+    @property
+    def last_run(self) -> int:
+        """The latest run that had it, if only to skip it."""
+        return max(len(self.letters.rstrip(ABSENT)) - 1, *self.history.sightings, 0)
+
+    def runs_with(self, kind: Label) -> list[int]:
+        return sorted(number for number, seen in self.history.sightings.items() if seen.kind == kind)
+
+    def machines(self) -> list[Machine]:
+        machines = [run.machine for run in self.digest.runs]
+        for number, machine in self.moved.items():
+            machines[number] = machine
+        for number, sighting in self.history.sightings.items():
+            if sighting.host and sighting.host != machines[number].host:
+                machines[number] = machines[number]._replace(host=sighting.host)
+        return machines
+
+    def tally(self, keys: Sequence[_Key], kind: Label | None = None) -> tuple[Counter[_Key], Counter[_Key]]:
+        """Failures and runs by key, given each run's key. Each repeat of a quarantined test is a run."""
+        ran, repeats = self.marks.encode().translate(_TO_RAN), self.digest.repeats.get(self.nodeid, {})
+        failures, runs = Counter[_Key](), Counter(compress(keys, ran))
+        for number in self.runs_with(kind) if kind else self.history.sightings:
+            failures[keys[number]] += repeats.get(number, (1,))[0] or 1
+        for number, (_, attempts) in repeats.items():
+            runs[keys[number]] += attempts - ran[number]
+        return failures, runs
+
+    def total(self, kind: Label | None = None) -> tuple[int, int]:
+        failures, runs = self.tally(self.marks, kind)
+        return failures.total(), runs.total()
+
+    def shares(self, kind: Label | None = None) -> dict[str, list[Share]]:
+        """By `model`, `driver` and `host`."""
+        failures, runs = self.tally(self.machines(), kind)
+        shares = {}
+        for position, dimension in enumerate(Machine._fields):
+            sums: dict[str, list[int]] = defaultdict(lambda: [0, 0])
+            for machine, count in runs.items():
+                sums[machine[position]][0] += failures.get(machine, 0)
+                sums[machine[position]][1] += count
+            ordered = sorted(sums.items(), key=lambda pair: (-pair[1][0], -pair[1][1], pair[0]))
+            kept = sum(failed > 0 for failed, _ in sums.values()) + MOST_CLEAN_SHARES
+            shares[dimension] = [Share(value or "unknown", *counts) for value, counts in ordered[:kept]]
+        return shares
+
+    def direction(self) -> Literal["worse", "better"] | None:
+        """Compare its latest runs with all that came before them."""
+        marks = self.marks.replace(ABSENT, "")
+        split = len(marks) - min(RECENT_RUNS, len(marks) // 2)
+        before, after = ((p.count("F") + p.count("r"), len(p)) for p in (marks[:split], marks[split:]))
+        if after[0] > 1 and excess_p_value(*after, *before) < TREND_P_VALUE:
+            return "worse"
+        return "better" if excess_p_value(*before, *after) < TREND_P_VALUE else None
+
+    def stands(self, kind: Label, now: datetime) -> bool:
+        """Only runs on a GPU model on which it has failed count for or against a finding."""
+        runs, machines, failed = self.digest.runs, self.machines(), self.runs_with(kind)
+        models, last = {machines[number].model for number in failed}, failed[-1]
+        tried = [n for n, mark in enumerate(self.marks) if mark != ABSENT and machines[n].model in models]
+        if self.gone or runs[-1].started - runs[tried[-1]].started > UNUSED_AFTER:
+            return False
+        before = tried.index(last) + 1
+        passes = [number for number in tried[before:] if self.marks[number] == "."]
+        if kind in ("broken", "polluter"):
+            # These happen every time, so one pass of other code on the same kind of machine shows a fix.
+            alike = (runs[number] for number in passes if machines[number][1:] == machines[last][1:])
+            if any(_may_have_fixed(run, runs[last]) for run in alike):
+                return False
+            passes = [n for n in passes if runs[n].on_side_branch <= runs[last].on_side_branch]
+        return not has_lapsed(len(failed), before, len(passes), now - runs[last].started)
+
+    def as_victim(self) -> Victim | None:
+        """By a run's verdict, or else by what many runs suggest."""
+        history = self.history
+        named = history.examples.get("victim")
+        failures, runs = self.total("victim" if named else None)
+        if isinstance(named, Finding):
+            culprits = list(named.test.culprits)
+            return Victim(
+                self.nodeid, failures, runs, history.retries.passes_alone, "".join(culprits[-1:]), culprits
+            )
+        # Passes in quarantine, where it runs alone, say nothing against it.
+        alone = sum(attempts for _, attempts in self.digest.repeats.get(self.nodeid, {}).values())
+        runs = max(failures, runs - alone)
+        if not (history.predecessors and history.retries.is_likely_victim(failures, runs)):
+            return None
+        [(predecessor, _)] = history.predecessors.most_common(1)
+        return Victim(self.nodeid, failures, runs, history.retries.passes_alone, predecessor, [])
+
+    def as_leak(self) -> LeakingTest | None:
+        """A test that left memory behind in most of its latest runs, and still does."""
+        kept, runs = self.digest.leaks[self.nodeid], self.digest.runs
+        tried = [n for n, mark in enumerate(self.marks) if (mark != ABSENT and n > min(kept)) or n in kept]
+        latest = tried[-RUNS_THAT_SHOW_A_LEAK:]
+        amounts = [kept[number] for number in latest if number in kept]
+        if len(amounts) < max(2, len(latest) / 2) or kept.keys().isdisjoint(latest[-3:]):
+            return None
+        seen = runs[min(kept)].time, runs[max(kept)].time
+        return LeakingTest(self.nodeid, len(amounts), len(latest), median_low(amounts), *seen)
+
+
+def _may_have_fixed(passed: Run, failed: Run) -> bool:
+    same_code = passed.commit == failed.commit and passed.unedited and failed.unedited
+    return not same_code and passed.on_side_branch <= failed.on_side_branch
+
+
+def follow_tests(digest: Digest, flakes: Mapping[str, Flake], new_ids: Mapping[str, str]) -> dict[str, Track]:
+    """A track for each test with a finding, a flake or a leak. `new_ids` follows renames."""
+    nodeids = {*digest.tests, *digest.leaks, *flakes}
+    renamed = {old: new for old, new in new_ids.items() if old in nodeids or new in nodeids}
+    columns = digest.columns(sorted(nodeids.union(renamed, renamed.values())))
+    tracks = {nodeid: Track(nodeid, digest, *column) for nodeid, column in columns.items()}
+    for nodeid, flake in flakes.items():
+        tracks[nodeid].adopt(flake)
+    for old, new in renamed.items():
+        if new in tracks:
+            tracks[new].follow(tracks.pop(old))
+    return tracks
+
+
+def mark_gone(tracks: Collection[Track], runs: list[Run], root: Path | None) -> None:
+    """A test is gone once its companions have run without it, unless it may just run less often than they.
+
+    `root` is the checkout, if the report is made in one.
+    """
+    latest: dict[int, int] = {}
+    for number in range(max(0, len(runs) - RUNS_THAT_SHOW_THE_SUITE), len(runs)):
+        latest |= dict.fromkeys(unpack(runs[number].test_hashes), number)
+
+    @cache
+    def ran_again(number: int) -> float:
+        hashes = unpack(runs[number].test_hashes)
+        sample = hashes[:: len(hashes) // 200 + 1]
+        return sum(latest.get(test, 0) > number for test in sample) / max(1, len(sample) - 1)
+
+    for track in tracks:
+        last = track.last_run
+        if last == len(runs) - 1:
+            continue
+        absence = runs[-1].started - runs[last].started
+        times = [run.started for run, letter in zip(runs, track.letters, strict=True) if letter != ABSENT]
+        usual = max((later - earlier for earlier, later in pairwise(times)), default=timedelta())
+        overdue = absence > max(MISSED_AFTER, 2 * usual)
+        unnamed = root is not None and not _is_named_in_source(track.nodeid, root)
+        track.gone = absence > UNUSED_AFTER or ((overdue or unnamed) and ran_again(last) >= 0.5)
+
+
+def _is_named_in_source(nodeid: str, root: Path) -> bool:
+    file, *names = nodeid.partition("[")[0].partition("@")[0].split("::")
+    try:
+        source = (root / file).read_text(encoding="utf-8", errors="replace")
+    except (OSError, ValueError):
+        return False
+    # A class may inherit or generate its tests, under names that its file does not hold.
+    return len(names) != 1 or bool(re.search(rf"\b{re.escape(names[0])}\b", source))
+
+
+def trend(runs: list[Run]) -> tuple[Literal["run", "day", "week"], list[Period], list[int]]:
+    """The unit, the periods, and each run's period, which is negative for a run from before the first."""
+    days = [run.started.date() for run in runs]
+    span = (max(days) - min(days)).days + 1 if runs else 0
+    if span < 7 and len(runs) <= MOST_PERIODS:
+        return "run", [_period(run.time, [run]) for run in runs], list(range(len(runs)))
+    step = 1 if span <= MOST_PERIODS else 7
+    first = max(days) - timedelta(step * min(MOST_PERIODS, -(-span // step)) - 1)
+    positions = [(day - first).days // step for day in days]
+    groups = defaultdict(list)
+    for position, run in zip(positions, runs, strict=True):
+        groups[position].append(run)
+    periods = [_period(str(first + timedelta(step * at)), groups[at]) for at in range(max(positions) + 1)]
+    return "day" if step == 1 else "week", periods, positions
+
+
+def _period(start: str, runs: list[Run]) -> Period:
+    counts: Counter[Label] = sum((run.verdicts for run in runs), Counter())
+    errors = sum(run.has_error for run in runs)
+    rate = (counts.total() + errors) / len(runs) if runs else None
+    return Period(start, len(runs), {kind: counts[kind] for kind in LABELS if counts[kind]}, errors, rate)
