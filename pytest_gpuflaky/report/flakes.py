@@ -16,7 +16,14 @@ from typing import Literal, NamedTuple
 
 from pytest_gpuflaky.gpu.model import Environment
 from pytest_gpuflaky.records.history import parse_time
-from pytest_gpuflaky.records.model import FailureKind, ProcessOrder, RunRecord, TestRecord, card_is_at_fault
+from pytest_gpuflaky.records.model import (
+    Failure,
+    FailureKind,
+    ProcessOrder,
+    RunRecord,
+    TestRecord,
+    card_is_at_fault,
+)
 from pytest_gpuflaky.stats import excess_p_value
 
 Proof = Literal["retry", "rerun", "commit", "flips"]
@@ -25,6 +32,7 @@ Proof = Literal["retry", "rerun", "commit", "flips"]
 FLIPS = 3
 """One failure on the default branch is a regression, and two may be a change that landed again."""
 LONGEST_FLIP = 3
+MISS_GROWTH = 10
 OUTAGE_FAILURES = 20
 SIGNATURES_A_TEST = 20
 MISSES_A_SIGNATURE = 200
@@ -59,7 +67,7 @@ class Flake:
     spared_models: frozenset[str]
     """Those on which it has run, and always passed."""
     misses: tuple[float, ...]
-    """The latest, oldest first."""
+    """Of the latest failures that proved it flaky, oldest first."""
     branches: frozenset[str | None]
     """Those on which it proved flaky."""
 
@@ -135,7 +143,7 @@ class FlakeTally:
             self._add_part(record, processes, self._run_number(record, machine))
 
     def flakes(self) -> dict[str, Flake]:
-        return {nodeid: flake for nodeid in self._ways if (flake := self._flake(nodeid))}
+        return {nodeid: flake for nodeid in self._ways if (flake := self.flake(nodeid))}
 
     def is_default(self, branch: str | None) -> bool:
         name = (branch or "").removeprefix("origin/")  # As Jenkins spells it.
@@ -148,11 +156,14 @@ class FlakeTally:
     def branch_runs(self, branch: str | None) -> int:
         return self._on_branch.get(branch, 0)
 
-    def streak(self, nodeid: str, signature: str, machine: Machine, runs: int) -> int:
+    def streak(self, failure: Failure, machine: Machine, runs: int) -> int:
         """How many times in a row the test has failed this way, at the end of these runs."""
-        ways = self._ways.get(nodeid, {})
-        failed = _union(ways[each].failed for each in (signature, "") if each in ways)
+        nodeid, ways, failed = failure.nodeid, self._ways.get(failure.nodeid, {}), 0
+        for way in filter(None, map(ways.get, (failure.signature, ""))):
+            smaller = _union(1 << number for number, miss in way.misses if is_far_larger(failure.miss, miss))
+            failed |= way.failed & ~smaller
         runs &= self._passed(nodeid) | _union(way.failed for way in ways.values())
+        runs &= failed | ~(self._blameless.get(nodeid, 0) | self._outages)
         if not runs & failed:
             return 0
         # Of the machines that have run it lately, the most like this one speak.
@@ -267,12 +278,12 @@ class FlakeTally:
             way.failed for way in self._ways.get(nodeid, {}).values()
         )
 
-    def _flake(self, nodeid: str) -> Flake | None:
+    def flake(self, nodeid: str) -> Flake | None:
         counts = ~(self._blameless.get(nodeid, 0) | self._outages)
         passed = self._passed(nodeid) & counts
         proven: dict[Proof, int] = defaultdict(int)
         ways: dict[str, _Way] = {}
-        for signature, way in self._ways[nodeid].items():
+        for signature, way in self._ways.get(nodeid, {}).items():
             evidence = {proof: runs & counts for proof, runs in way.recovered.items()}
             if passed and (failed := way.failed & counts & ~self._edited):
                 evidence |= {
@@ -332,7 +343,7 @@ class FlakeTally:
             model: Rate((runs & failed).bit_count(), runs.bit_count()) for model, runs in models.items()
         }
         rate, shown = Rate(failed.bit_count(), ran.bit_count()), _union(proven.values())
-        misses = sorted(miss for way in ways.values() for miss in way.misses if failed >> miss[0] & 1)
+        misses = sorted(miss for way in ways.values() for miss in way.misses if shown >> miss[0] & 1)
         return Flake(
             nodeid,
             kind=next((way.kind for way in reversed(ways.values()) if way.kind != "other"), "other"),
@@ -351,6 +362,11 @@ class FlakeTally:
 
     def _latest(self, runs: int) -> _Run:
         return self._runs[runs.bit_length() - 1]
+
+
+def is_far_larger(miss: float | None, usual: float) -> bool:
+    """A miss of None is a NaN, an infinity or another shape."""
+    return miss is None or miss > MISS_GROWTH * usual
 
 
 def _explaining(by_model: dict[str, Rate], whole: Rate) -> str | None:

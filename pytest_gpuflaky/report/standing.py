@@ -2,22 +2,23 @@
 
 import json
 import re
+import statistics
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-from pytest_gpuflaky.records.history import find_records, read_records, skim_record
+from pytest_gpuflaky.records.history import load_records, skim_record
 from pytest_gpuflaky.records.model import Failure, RunRecord, Standing, Verdict
 from pytest_gpuflaky.report.findings import counted
-from pytest_gpuflaky.report.flakes import Flake, FlakeTally, Machine
+from pytest_gpuflaky.report.flakes import Flake, FlakeTally, Machine, is_far_larger
 
-READ_BYTES = 100_000_000
-"""Reading this much of a history takes about a third of a second."""
-DETAIL_COST = 8
+READ_BYTES = 70_000_000
+"""Of a history, so that judging takes well under a second."""
+MOST_RECORDS = 1500
+DETAIL_COST = 4
 """A byte of a record's failures and attempts takes this many times as long as one of its node ids."""
 UNLIKELY = 0.01
-MISS_GROWTH = 10
 _NEIGHBOURS = 3
 _COMMIT = re.compile(rb'"commit":"(\w+)"')
 
@@ -26,19 +27,21 @@ def judge_failures(record: RunRecord, history: Path) -> RunRecord:
     """The record with each failure's standing, new ones first. It is unchanged if nothing can be said."""
     nodeids = {failure.nodeid for failure in record.failures}
     tally = FlakeTally(nodeids, record.environment.default_branch)
-    for earlier in read_records(_worth_reading(find_records([history]), nodeids), on_problem=lambda _: None):
+    files = sorted(history.rglob("*.json"), key=lambda file: file.name)[
+        -MOST_RECORDS:
+    ]  # Names begin with a time.
+    chosen = _worth_reading(files, nodeids)
+    for earlier in load_records(chosen, on_problem=lambda _: None):
         if not (earlier.launch_id and earlier.launch_id == record.launch_id and earlier.rank != record.rank):
             tally.add(earlier)
-    return with_standings(record, tally)
+    return with_standings(record, tally, len(chosen) / max(1, len(files)))
 
 
-def with_standings(record: RunRecord, tally: FlakeTally) -> RunRecord:
-    flakes, verdicts = tally.flakes(), {test.nodeid: test.verdict for test in record.tests}
+def with_standings(record: RunRecord, tally: FlakeTally, share_read: float = 1) -> RunRecord:
+    verdicts = {test.nodeid: test.verdict for test in record.tests}
     failures = []
     for failure in record.failures:
-        standing, grounds = _judge(
-            failure, verdicts.get(failure.nodeid), flakes.get(failure.nodeid), record, tally
-        )
+        standing, grounds = _judge(failure, verdicts.get(failure.nodeid), record, tally, share_read)
         failures.append(replace(failure, standing=standing, grounds=grounds))
     if not tally.default_branch_runs() and all(failure.standing == "new" for failure in failures):
         return record
@@ -48,30 +51,35 @@ def with_standings(record: RunRecord, tally: FlakeTally) -> RunRecord:
 
 
 def _judge(
-    failure: Failure, verdict: Verdict | None, flake: Flake | None, record: RunRecord, tally: FlakeTally
+    failure: Failure, verdict: Verdict | None, record: RunRecord, tally: FlakeTally, share_read: float
 ) -> tuple[Standing, str]:
-    nodeid, signature, branch = failure.nodeid, failure.signature, record.environment.branch
+    branch = record.environment.branch
     machine = Machine.of(record.worker_environments.get(failure.worker or "", record.environment))
     on_default = tally.default_branch_runs()
-    streak = tally.streak(nodeid, signature, machine, on_default)
-    doubt = flake and _unlike(failure, verdict, flake, machine)
+    streak = tally.streak(failure, machine, on_default)
+    flake = tally.flake(failure.nodeid)
+    doubt = flake and _unlike(failure, verdict, flake, machine, share_read)
     if streak and (doubt or not flake or not _is_bad_luck(streak, flake)):
-        return "failing-on-main", f"it failed so in the last {counted(streak, 'run')} of the default branch"
+        runs = "run" if streak == 1 else f"{streak:,} runs"
+        return "failing-on-main", f"it failed this way in the default branch's last {runs}"
     if verdict in ("environment", "hardware"):
         return "new", "but the machine is at fault"
     if flake is None:
-        return "new", "no such failure on the default branch lately"
+        return "new", "not failing this way on the default branch"
     if doubt:
         return "new", f"it is a flake, but {doubt}"
     if on_default and flake.branches == {branch} and not tally.is_default(branch):
         return "new", "it comes and goes, but only on this branch"
-    here = tally.streak(nodeid, signature, machine, tally.branch_runs(branch)) + 1
+    here = tally.streak(failure, machine, tally.branch_runs(branch)) + 1
     if not _is_bad_luck(here, flake):
         return "new", f"it is a flake, but has now failed {here} times in a row"
-    return "known-flake", f"it failed so in {flake.rate.failures:,} of {counted(flake.rate.runs, 'run')}"
+    runs = counted(flake.rate.runs, "run") + " looked at" * (share_read < 1)
+    return "known-flake", f"it failed this way in {flake.rate.failures:,} of {runs}"
 
 
-def _unlike(failure: Failure, verdict: Verdict | None, flake: Flake, machine: Machine) -> str:
+def _unlike(
+    failure: Failure, verdict: Verdict | None, flake: Flake, machine: Machine, share_read: float
+) -> str:
     """How this failure differs from the test's flakes, if it does."""
     if failure.signature not in flake.signatures:
         return "was not seen to fail in this way"
@@ -79,10 +87,12 @@ def _unlike(failure: Failure, verdict: Verdict | None, flake: Flake, machine: Ma
         return "used to pass on retry"
     if flake.model and machine.model in flake.spared_models:
         return f"so far only on {flake.model}"
-    worst = max(flake.misses, default=None)
-    if worst and (failure.miss is None or failure.miss > MISS_GROWTH * worst):
-        return f"it never missed by more than {worst:.3g} times the tolerance"
-    if (1 - flake.rate.failures / flake.rate.runs) ** flake.passes_since < UNLIKELY:
+    # Not the largest: a short regression on the default branch looks like one more flip.
+    usual = statistics.median_low(flake.misses) if flake.misses else None
+    if usual and is_far_larger(failure.miss, usual):
+        return f"it usually misses by only {usual:.3g} times the tolerance"
+    # The part of a large history that is read is rich in failures.
+    if (1 - share_read * flake.rate.failures / flake.rate.runs) ** flake.passes_since < UNLIKELY:
         return f"it had stopped, for {counted(flake.passes_since, 'run')}"
     return ""
 

@@ -13,8 +13,11 @@ from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.records import history
 from pytest_gpuflaky.records.history import load_records, read_record, record_schema
 from pytest_gpuflaky.records.writing import store_record, write_record
+from pytest_gpuflaky.report.flakes import FlakeTally
 
 SCHEMA = Path(__file__).parents[2] / "docs/schemas/record.json"
+RELEASED = sorted((Path(__file__).parent / "release_0_1_0").glob("*.json"))
+"""From real runs of that release, with other names for the host and the folders."""
 RECORD = run(1, [incident("t.py::a"), quarantined("t.py::b", 2, errors=("709",))], ["t.py::é"])
 # Written by the first release. Every later release must read it, so never edit it.
 FORMAT_1 = """{"version":1,"run_id":"r1",
@@ -58,6 +61,24 @@ def test_no_field_of_format_1_is_ever_lost(tmp_path):
     (tmp_path / "old.json").write_text(FORMAT_1)
     write_record(read_record(tmp_path / "old.json"), tmp_path / "new.json")
     assert holds(json.loads((tmp_path / "new.json").read_text()), json.loads(FORMAT_1))
+
+
+def test_the_first_releases_records_open_whole_beside_new_ones(tmp_path):
+    store_record(RECORD, tmp_path / "history")
+    for path in RELEASED:
+        write_record(read_record(Path(shutil.copy(path, tmp_path / "history"))), tmp_path / "again.json")
+        assert holds(json.loads((tmp_path / "again.json").read_text()), json.loads(path.read_text()))
+    tally = FlakeTally()
+    records = list(load_records([tmp_path / "history"], pytest.fail))
+    for record in records:
+        tally.add(record)
+    assert len(records) == 4
+    assert {nodeid.partition("::")[2]: set(flake.proofs) for nodeid, flake in tally.flakes().items()} == {
+        "test_flaky": {"retry"},
+        "test_sometimes": {"commit"},
+        "test_held": {"retry"},
+        "a": {"retry"},
+    }
 
 
 def test_the_published_schema_is_current():

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 from report.histories import attempt, incident, quarantined, run
+from report.simulation import Project
 
 from pytest_gpuflaky.gpu.model import Card, Environment
 from pytest_gpuflaky.records.model import Failure, ProcessOrder
@@ -152,6 +153,7 @@ STANDINGS = {
     "fixed on main": (runs("AA.") + mine(), "new"),
     "failing on main": (runs(".A") + mine(), "failing-on-main"),
     "failing on main, then skipped": (runs("As") + mine(), "failing-on-main"),
+    "failing on main before an outage": ([*runs("A"), outage(runs("B")[0]), *mine()], "failing-on-main"),
     "failing on main in 0.1.0": (old(runs("AA")) + mine(), "failing-on-main"),
     "failing on main in another way": (runs(".B") + mine(), "new"),
     "failing on main on this model": (
@@ -172,6 +174,8 @@ STANDINGS = {
     "a flake of another model": (runs("AAA.AAA.", "1" * 8, "T4") + runs("." * 8) + mine(), "new"),
     "a miss like the others": (runs(".A.", "111", miss=1.5) + mine(miss=3), "known-flake"),
     "a far larger miss": (runs(".A.", "111", miss=1.5) + mine(miss=50), "new"),
+    "a far larger miss, again": (runs(".A.A.", "11111", miss=1.5) + mine("AA", miss=50), "new"),
+    "a far larger miss than main's": (runs(".A", miss=1.5) + mine(miss=50), "new"),
     "a miss that has no size": (runs(".A.", "111", miss=1.5) + mine(), "new"),
 }
 
@@ -197,16 +201,24 @@ def test_nothing_is_said_without_the_default_branch_or_a_flake():
 
 
 def test_an_old_flake_is_found_in_a_history_too_large_to_read(tmp_path, monkeypatch):
-    padding = ProcessOrder([f"t.py::pad[{n}]" for n in range(2000)], "." * 2000)
-    records = dated(runs("." * 9) + runs("A.", "xx") + runs("." * 89))
+    padding = ProcessOrder([f"t.py::pad[{n}]" for n in range(500)], "." * 500)
+    records = dated(runs("A.", "xx") + runs(("A" + "." * 19) * 10) + runs("." * 40))
     paths = [store_record(replace(r, processes=[*r.processes, padding]), tmp_path) for r in records]
     (tmp_path / "torn.json").write_text("{")
     (tmp_path / "empty.json").touch()
-    monkeypatch.setattr(standing, "READ_BYTES", 25 * paths[0].stat().st_size)
-    read, real = [], standing.read_records
+    monkeypatch.setattr(standing, "READ_BYTES", 60 * paths[0].stat().st_size)
+    read, real = [], standing.load_records
     monkeypatch.setattr(
-        standing, "read_records", lambda files, **how: real(read.extend(files) or files, **how)
+        standing, "load_records", lambda files, **how: real(read.extend(files) or files, **how)
     )
     assert standing.judge_failures(mine()[0], tmp_path).failures[0].standing == "known-flake"
     assert paths[-1] in read
-    assert len(read) < 30
+    assert len(read) < 65
+
+
+def test_ninety_days_with_known_truth():
+    figures = Project(seed=0).live().figures()
+    assert figures["of them listed"] >= 0.95 * figures["flakes that failed three times"] > 25
+    assert figures["wrongly listed"] == figures["regressions taken for a flake's"] == 0
+    assert figures["mine called known-flake"] == figures["inherited called known-flake"] == 0
+    assert min(figures["mine called new"], figures["flake called known-flake"]) > 50

@@ -7,13 +7,13 @@ from xml.etree import ElementTree
 
 import pytest
 from report.histories import attempt, incident, quarantined, run
-from report.hostile import assert_harmless_in_a_log, hostile_run
+from report.hostile import NODEID, TEXT, assert_harmless_in_a_log, hostile_run
 
-from pytest_gpuflaky.records.model import SourceLine, TestRecord
+from pytest_gpuflaky.records.model import Failure, SourceLine, TestRecord
 from pytest_gpuflaky.report import github
 from pytest_gpuflaky.report.findings import findings_in
 from pytest_gpuflaky.report.junit import amend_junit
-from pytest_gpuflaky.report.terminal import section_lines
+from pytest_gpuflaky.report.terminal import section_lines, standing_lines
 
 
 def section(record, **how):
@@ -66,8 +66,9 @@ def test_a_flood_is_cut_short_but_names_every_test_that_passed():
 
 
 def test_hostile_text_is_harmless_in_the_section_and_the_job_summary():
-    record = hostile_run()
+    record = replace(hostile_run(), failures=[Failure(NODEID, TEXT, grounds=TEXT)])
     assert_harmless_in_a_log(section(record))
+    assert_harmless_in_a_log(standing_lines(record)[0].text)
     markdown_it = pytest.importorskip("markdown_it")
     html = (
         markdown_it.MarkdownIt()
