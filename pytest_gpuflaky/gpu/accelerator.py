@@ -5,7 +5,14 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Protocol
 
-from pytest_gpuflaky.gpu.probe import CardUsage, ContextProbe, GpuUse, Ruin, why_no_usable_card
+from pytest_gpuflaky.gpu.probe import (
+    CardUsage,
+    ContextProbe,
+    GpuUse,
+    Ruin,
+    driver_started,
+    why_no_usable_card,
+)
 
 if TYPE_CHECKING:
     from pytest_gpuflaky.errors.model import GpuError
@@ -42,6 +49,7 @@ class Accelerator(Protocol):
     def probe(self) -> Probe: ...
     def monitor(self, environ: Mapping[str, str]) -> Monitor: ...
     def inventory(self, environ: Mapping[str, str]) -> "Inventory": ...
+    def driver_started(self) -> bool: ...
     def why_no_usable_card(self) -> str | None: ...
 
 
@@ -60,6 +68,9 @@ class Nvidia:
         from pytest_gpuflaky.gpu.cards import inventory
 
         return inventory(environ, wait=False)
+
+    def driver_started(self) -> bool:
+        return driver_started()
 
     def why_no_usable_card(self) -> str | None:
         return why_no_usable_card()

@@ -11,11 +11,13 @@ import sys
 import tempfile
 import time
 import timeit
+from functools import partial
 from importlib.metadata import distributions
 from pathlib import Path
 
 from pytest_gpuflaky.gpu.environment import describe_environment, installed_packages
 from pytest_gpuflaky.gpu.health import HealthMonitor
+from pytest_gpuflaky.gpu.memory import MemoryMeter
 from pytest_gpuflaky.gpu.probe import ContextProbe
 
 SIMGPU = Path(__file__).parents[1] / "simgpu"
@@ -38,11 +40,14 @@ def measure():
     """Yields a name, its cost and its goal in microseconds, and the cost of the obvious way."""
     probe = ContextProbe()
     yield "probe, no driver loaded", microseconds(probe.check, 5000), 5, microseconds(look_for_driver, 500)
+    yield "memory reading, no driver loaded", microseconds(MemoryMeter(probe).read, 500), 20, None
     import simframe
 
     yield "probe, driver not started", microseconds(probe.check, 5000), 5, None
     simframe.run()
     yield "probe, one context among 8 cards", microseconds(probe.check, 5000), 25, None
+    meter = MemoryMeter(probe)
+    yield "memory reading, one context among 8 cards", microseconds(partial(meter.read, True), 500), 100, None
     yield "package versions", microseconds(installed_packages, 20), 5000, microseconds(read_all_metadata, 1)
     yield (
         "environment, 8 cards",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import Suite
+from harness import SIMGPU, Suite
 from pytest_gpuflaky.gpu.blocking import BLOCKING_VARIABLES
 from pytest_gpuflaky.gpu.cards import inventory
 
@@ -14,37 +14,58 @@ FAULTS = Path(__file__).with_name("faults")
 collect_ignore = ["faults"]
 
 
-@pytest.fixture(scope="session")
-def make_real_suite(tmp_path_factory):
-    """Makes scratch projects that run on this machine's own driver."""
+def without_a_card(reason):
+    (pytest.fail if os.environ.get("TEST_REQUIRE_GPU") else pytest.skip)(reason)
 
-    def make():
-        if not inventory(os.environ).cards:
-            pytest.skip("needs an NVIDIA GPU")
-        suite = Suite(tmp_path_factory.mktemp("card"), libraries="")
-        suite.env = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith(("PYTEST_", "GPUFLAKY_", "GITHUB_")) and name not in BLOCKING_VARIABLES
-        } | {"COLUMNS": "160", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+
+@pytest.fixture(scope="session")
+def no_card():
+    """Why this machine has no card to test on, if it has none."""
+    found = inventory(os.environ)
+    return None if found.cards else found.unanswered or "NVML lists no GPU that the tests may use"
+
+
+@pytest.fixture(scope="session")
+def make_suite(request, tmp_path_factory, no_card):
+    """Makes scratch projects on the "simulated" driver, or on this machine's own "card"."""
+
+    def make(driver):
+        if driver == "simulated":
+            suite = Suite(tmp_path_factory.mktemp(driver), request.getfixturevalue("simulated_driver"))
+        elif no_card:
+            without_a_card(no_card)
+        else:
+            suite = Suite(tmp_path_factory.mktemp(driver), libraries="")
+            ours = ("PYTEST_", "GPUFLAKY_", "GITHUB_", *BLOCKING_VARIABLES)
+            del suite.env["LD_LIBRARY_PATH"]
+            suite.env = {
+                name: os.environ[name] for name in os.environ if not name.startswith(ours)
+            } | suite.env
+        # Dependencies may have been installed with `--target`, and the project runs in another folder.
+        callers = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+        suite.env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, (SIMGPU, *callers)))
         return suite
 
     return make
 
 
-@pytest.fixture(scope="module", params=["torch", "cupy", "numba", "simulated"])
-def framework_suite(request, tmp_path_factory, make_real_suite):
+@pytest.fixture
+def card(make_suite):
+    return make_suite("card")
+
+
+@pytest.fixture(scope="module", params=["torch", "cupy", "numba", "simframe", "simulated"])
+def framework_suite(request, make_suite):
     """A project whose `device` module makes faults. The simulated one checks the scenarios themselves."""
-    framework = request.param
-    if framework == "simulated":
-        suite = Suite(tmp_path_factory.mktemp("simulated"), request.getfixturevalue("simulated_driver"))
-    else:
-        suite = make_real_suite()
-        if not find_spec(framework):
-            pytest.skip(f"needs {framework}")
+    simulated = request.param == "simulated"
+    framework = "simframe" if simulated else request.param
+    suite = make_suite("simulated" if simulated else "card")
+    if framework != "simframe" and not find_spec(framework):
+        pytest.skip(f"needs {framework}")
     shutil.copy(FAULTS / f"with_{framework}.py", suite.root / "device.py")
-    shutil.copy(FAULTS / "scenarios.py", suite.root / "test_scenarios.py")
+    for name in ("scenarios", "leak"):
+        shutil.copy(FAULTS / f"{name}.py", suite.root / f"test_{name}.py")
     trial = suite.run(sys.executable, "-c", "import device; device.work()")
-    if trial.status and framework != "simulated":
-        pytest.skip(f"{framework} cannot use the GPU: {trial.stderr.strip().splitlines()[-1:]}")
+    if trial.status:
+        (pytest.fail if simulated else without_a_card)(f"{framework} cannot use the GPU: {trial.stderr}")
     return suite

@@ -1,23 +1,28 @@
-"""What the simulated driver can only assume about a real one."""
+"""The product on a real card, apart from the frameworks' faults."""
 
 import os
 from importlib.util import find_spec
 
 import pytest
 
+from harness import PLANTED_VERDICTS, SIMGPU
 from pytest_gpuflaky.gpu.cards import inventory
 
 
-@pytest.fixture
-def card(make_real_suite):
-    return make_real_suite()
-
-
-def test_doctor_finds_the_cards_fit(card):
+def test_doctor_finds_the_cards_fit(card, record_testsuite_property):
     result = card.gpuflaky("doctor", "--format", "json")
+    record_testsuite_property("machine", result.stdout)
     assert result.status == 0, result
     visible = {gpu["uuid"] for gpu in result.json["gpus"] if gpu["visible"]}
     assert visible == {gpu.uuid for gpu in inventory(os.environ).cards}
+
+
+def test_the_planted_suite_gives_its_table(card):
+    card.write("test_planted.py", (SIMGPU / "planted.py").read_text())
+    result = card.pytest("--deselect=test_planted.py::TestHardware")  # No program can cause an ECC error.
+    assert result.counts == {"failed": 4, "passed": 99, "deselected": 1}, result
+    verdicts = {name.partition("::")[0]: verdict for name, verdict in card.verdicts.items()}
+    assert verdicts | {"TestHardware": "hardware"} == PLANTED_VERDICTS
 
 
 def test_the_probe_starts_no_driver_and_passes_over_an_orderly_release(card):

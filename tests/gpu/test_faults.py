@@ -1,11 +1,11 @@
-"""The main job on a real card. Run with `pytest tests/gpu`; each framework's suite runs once."""
+"""The main job on a real card. Each framework's suite runs once."""
 
 import pytest
 
 
 @pytest.fixture(scope="module")
 def result(framework_suite):
-    return framework_suite.pytest("--gpuflaky-retries=1", "--junitxml=junit.xml")
+    return framework_suite.pytest("test_scenarios.py", "--gpuflaky-retries=1", "--junitxml=junit.xml")
 
 
 @pytest.mark.parametrize(

@@ -31,12 +31,11 @@ PLANTED = '''
     ("kernel", "tool", "kind"),
     [("overrun", "memcheck", "Invalid __global__ write"), ("stale", "initcheck", "Uninitialized __global__")],
 )
-def test_a_planted_bug_is_reported_once_with_its_kernel_and_line(make_real_suite, kernel, tool, kind):
-    suite = make_real_suite()
+def test_a_planted_bug_is_reported_once_with_its_kernel_and_line(card, kernel, tool, kind):
     if not (find_spec("cupy") and find_sanitizer(os.environ)):
         pytest.skip("needs CuPy and compute-sanitizer")
-    suite.write("test_planted.py", PLANTED)
-    result = suite.gpuflaky(
+    card.write("test_planted.py", PLANTED)
+    result = card.gpuflaky(
         "diagnose", f"test_planted.py::test_{kernel}", "--runs=5", "--budget=200", "--format=json"
     )
 

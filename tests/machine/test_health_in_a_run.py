@@ -47,6 +47,20 @@ def test_the_cards_health_decides_the_verdict(suite, first_attempt, env, verdict
     assert note in json.dumps(suite.recorded("test_once"))
 
 
+def test_an_error_that_spreads_from_a_bad_second_card_is_hardware(suite):
+    fault = 'import rawcuda; rawcuda.use_primary(1); rawcuda.launch("fault_719"); report("xid.1", 95)'
+    write_flake(suite, f"{fault}; gpu.synchronize()")
+    result = suite.pytest(env={"SIMGPU_COUNT": 2, "SIMGPU_PROCESS_WIDE": 1})
+    assert suite.verdicts == {"test_once": "hardware"}, result
+
+
+def test_a_healthy_run_ends_although_nvml_never_starts(suite):
+    (suite.gpu_state / "stuck.-1").touch()
+    suite.write_tests("def test_it(): gpu.run()")
+    result = suite.pytest()
+    assert (result.status, result.counts, suite.record["notices"]) == (0, {"passed": 1}, []), result
+
+
 def test_out_of_memory_names_the_neighbour(suite):
     write_flake(
         suite,

@@ -20,30 +20,7 @@ PROBE = """
 """
 DRIVER = """
     import simframe as gpu
-    cuda = CDLL("libcuda.so.1")
-
-    def made(function, *arguments):
-        handle = c_void_p()
-        assert function(byref(handle), *arguments) == 0
-        return handle
-
-    def use_primary(device):
-        cuda.cuInit(0)
-        cuda.cuCtxSetCurrent(made(cuda.cuDevicePrimaryCtxRetain, device))
-
-    def launch(kernel):
-        function = made(cuda.cuModuleGetFunction, made(cuda.cuModuleLoadData, b""), kernel.encode())
-        assert cuda.cuLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, None, None, None) == 0
-
-    def on_thread(work):
-        thread = threading.Thread(target=work)
-        thread.start()
-        thread.join()
-
-    def is_active(device):
-        active = c_int()
-        cuda.cuDevicePrimaryCtxGetState(device, byref(c_uint()), byref(active))
-        return bool(active.value)
+    from rawcuda import cuda, is_active, launch, made, on_thread, use_primary
 """
 
 

@@ -15,7 +15,7 @@ def work():
 
 
 def allocate(size):
-    cupy.empty(size, dtype=cupy.uint8)
+    return cupy.empty(size, dtype=cupy.uint8)
 
 
 def launch_illegal_write():

@@ -18,7 +18,7 @@ def work():
 
 
 def allocate(size):
-    cuda.device_array(size, dtype=numpy.uint8)
+    return cuda.device_array(size, dtype=numpy.uint8)
 
 
 def launch_illegal_write():

@@ -8,7 +8,7 @@ def work():
 
 
 def allocate(size):
-    torch.empty(size, dtype=torch.uint8, device="cuda")
+    return torch.empty(size, dtype=torch.uint8, device="cuda")
 
 
 def launch_illegal_write():

@@ -1,13 +1,10 @@
-import ctypes
-
 import simframe
 
 work, synchronize = simframe.run, simframe.synchronize
 
 
 def allocate(size):
-    pointer = ctypes.c_ulonglong()
-    simframe._check(ctypes.CDLL("libcuda.so.1").cuMemAlloc_v2(ctypes.byref(pointer), ctypes.c_size_t(size)))
+    return simframe.Buffer(size >> 30)
 
 
 def launch_illegal_write():
