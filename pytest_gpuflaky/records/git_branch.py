@@ -206,13 +206,16 @@ class Branch:
         ids = _lines(self.records[name].object_id for name in names)
         # Negotiating would tell the server that we have the commit, and so all of its files.
         self._fetch("--stdin", stdin=ids, negotiate=False)
-        sizes = map(int, self._git("cat-file", "--batch-check=%(objectsize)", stdin=ids).split())
+        # In the pack's order, a record's delta base is still in git's cache.
+        listing = self._git("cat-file", "--batch-all-objects", "--unordered", "--batch-check")
+        blobs = re.findall(r"(\w+) blob (\d+)", listing)
+        places = {object_id: (place, int(size)) for place, (object_id, size) in enumerate(blobs)}
         with subprocess.Popen(
             ["git", "cat-file", "--batch"], env=self._environ, stdin=subprocess.PIPE, stdout=subprocess.PIPE
         ) as reader:
             assert reader.stdin
             assert reader.stdout
-            for name, size in zip(names, sizes, strict=True):
+            for (_, size), name in sorted((places[self.records[name].object_id], name) for name in names):
                 if size > MAX_SHARED_BYTES:
                     problems[name] = _too_large(f"{self.name}:{name}")
                     continue

@@ -132,6 +132,15 @@ def test_the_checkouts_own_settings_reach_the_remote(team):
     assert team.shared == records(checkout).keys()
 
 
+def test_each_header_is_sent_once_wherever_the_checkout_has_it_from(team):
+    checkout = team.clone("job")
+    git(checkout, "config", "--global", "http.extraHeader", "Global: 1")
+    git(checkout, "config", "--file", team.folder / "login", "http.extraHeader", "Authorization: 2")
+    git(checkout, "config", f"includeIf.gitdir:{checkout.resolve()}/.git.path", team.folder / "login")
+    with git_branch.open_branch(checkout, None, BRANCH, to_push=True) as branch:
+        assert branch._git("config", "--get-all", "http.extraHeader") == "Global: 1\nAuthorization: 2"
+
+
 def test_a_url_serves_where_there_is_no_checkout(team):
     team.history(team.clone("job", 1), "push", "--branch", "ours/runs")
     plain = team.folder / "plain"
