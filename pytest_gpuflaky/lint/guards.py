@@ -36,14 +36,16 @@ class Guards:
             case ast.BoolOp(op=operator, values=values):
                 earlier = takewhile(lambda value: value is not child, values)
                 return any(self._proves(value, isinstance(operator, ast.And)) for value in earlier)
-            case ast.If(test=test, body=body) if child is not test and self._proves(test, child in body):
+            case ast.If(test=test, body=body) if child is not test and self._proves(
+                test, _is_in(child, body)
+            ):
                 return True
-            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef() if child in parent.body:
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef() if isinstance(child, ast.stmt):
                 if any(map(self._skips_without_cuda, parent.decorator_list)):
                     return True
         blocks = (getattr(parent, field, None) for field in ("body", "orelse", "finalbody"))
         return isinstance(child, ast.stmt) and any(
-            isinstance(block, list) and child in block and self._follows_a_gate(child, block)
+            isinstance(block, list) and _is_in(child, block) and self._follows_a_gate(child, block)
             for block in blocks
         )
 
@@ -110,6 +112,11 @@ class Guards:
                     if getattr(statement.value, "value", True) is not False:
                         values[last_name(target)].append(statement.value)
         return values
+
+
+def _is_in(node: ast.AST, block: list[ast.stmt]) -> bool:
+    """By its line, since searching the block for each finding would be quadratic."""
+    return isinstance(node, ast.stmt) and bool(block) and block[0].lineno <= node.lineno <= block[-1].lineno
 
 
 def _leaves(statement: ast.stmt) -> bool:

@@ -77,7 +77,7 @@ def test_an_expression_for_parameters_is_taken_if_a_star_can_say_it(imported):
         ("skip_list.py", f"TESTS = {{'{A}': 'hangs', '{B}': 'hangs'}}"),
         ("x.yaml", "- reason: hangs\n  strict: false\n  tests:\n  - t.test_a::test_a\n  - t.test_a::test_b"),
         ("x.yml", f"version: 1\nskips:\n  - {{Test: '{A}', Reason: hangs}}\n  - id: {B}\n    reason: hangs"),
-        ("x.yaml", f"{A}: hangs\n---\n- {B}  # hangs"),
+        ("x.yaml", f"{A}:\xa0hangs\n---\n- {B}  # hangs"),
         ("x.yaml", f"{A} SKIP (hangs)\n{B} SKIP (hangs)"),
     ],
 )

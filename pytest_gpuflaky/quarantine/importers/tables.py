@@ -93,6 +93,7 @@ def read_yaml(text: str, path: Path, root: Path) -> Iterator[Outcome]:
     """Raises ValueError if it is not YAML."""
     import yaml
 
+    text = text.replace("\xa0", " ")  # Pasted from a web page. YAML would take it for part of a word.
     lines, seen = text.split("\n"), set()
     remarks: dict[int, str] = {}
 
@@ -147,10 +148,10 @@ class TableReader:
         if len(refused) == len(outcomes) > 1:
             return [replace(refused[0], why=f"nor is the rest of {name}: {refused[0].why}")]
         if len(refused) < len(outcomes):
-            ran = "; if they ran as xfails, they are now skipped" * bool(re.search(r"(?i)fail", name))
+            ran = ". Tests that ran as xfails are now skipped" * bool(re.search(r"(?i)fail", name))
             advice = f"remove these tests from {name}, or they cannot run and be released"
             outcomes.append(
-                Note(table.line, f"{advice}. The entries hold in runs that did not use it, too{ran}")
+                Note(table.line, f"{advice}. If only some runs used it, add `when` to the entries{ran}")
             )
         return outcomes
 
