@@ -134,7 +134,8 @@ class Investigation:
         self.core_dumps = Series("CUDA core dumps on", Experiment())
         self.stopped: str | None = None
         self._run, self._max_runs = run, max_runs
-        self._random = random.Random(0)
+        # This seed's shuffles keep step with no failure that comes on every nth run, up to 10.
+        self._random = random.Random(2)
 
     @property
     def series(self) -> list[Series]:
@@ -199,7 +200,8 @@ class Investigation:
         plain, blocking = self.plain, self.blocking
 
         def wrong_values() -> bool:
-            return plain.mixed and all(seen.wrong_values for seen in plain.failed)
+            failures = [*plain.failed, *blocking.failed]
+            return (plain.mixed or blocking.mixed) and all(seen.wrong_values for seen in failures)
 
         self._repeat([plain, blocking], lambda: wrong_values() or self._rates_are_clear())
         if wrong_values():

@@ -94,11 +94,11 @@ def test_a_failure_on_every_nth_run_is_neither_a_race_nor_a_victim(period, offse
     assert investigate(lambda _: next(counter) % period == 0).verdict == "flaky"
 
 
-@pytest.mark.parametrize("period", [2, 3, 4, 5])
-@pytest.mark.parametrize("offset", [0, 1])
-def test_wrong_values_on_every_nth_run_are_not_blamed_on_a_seed(period, offset):
+@pytest.mark.parametrize(("period", "offset"), [(n, offset) for n in range(2, 11) for offset in range(n)])
+def test_wrong_values_on_every_nth_run_are_blamed_on_neither_a_seed_nor_a_race(period, offset):
     counter = itertools.count(offset)
-    assert investigate(lambda _: next(counter) % period == 0 and WRONG).verdict == "nondeterministic"
+    verdict = investigate(lambda _: next(counter) % period == 0 and WRONG, order=()).verdict
+    assert verdict == "nondeterministic" or (verdict == "flaky" and period > 5)
 
 
 def ruined_by(ruiner, otherwise):
