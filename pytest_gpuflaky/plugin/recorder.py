@@ -27,6 +27,7 @@ NEW_PROCESS = "gpuflaky_new_process"
 _FAILURE = "gpuflaky_failure"
 _EARLIER_FAILURE = "gpuflaky_earlier_failure"
 _RERUN_OUTCOMES = ("rerun", "retried")  # Of pytest-rerunfailures and pytest-retry.
+_SUBTESTS_FAILED = "contains N failed subtest"
 _MESSAGE_CHARACTERS = 500
 _TRACEBACK_CHARACTERS = 6000
 _IN_FULL, _IN_FULL_ALIKE = 100, 10
@@ -76,6 +77,8 @@ def _as_one(failures: list[Failure], record: TestRecord | None) -> Failure:
     """What a test failed with, from all of its phases and subtests."""
     from pytest_gpuflaky.records.signatures import joined
 
+    # pytest fails a test once more for its subtests, in words that vary with their number.
+    failures = [each for each in failures if not each.signature.startswith(_SUBTESTS_FAILED)] or failures
     failure, attempts = failures[0], record.attempts if record else ()
     first = next((attempt for attempt in attempts if attempt.outcome == "failed"), None)
     if first and first.error and not first.ordinary_failure:

@@ -58,3 +58,16 @@ def test_the_default_branch_comes_from_ci_or_the_remote(repository, tmp_path):
 def test_a_pull_request_from_a_forks_main_is_not_on_main(tmp_path):
     environ = {"GITHUB_HEAD_REF": "main", "GITHUB_BASE_REF": "main", "GITHUB_REF_NAME": "7/merge"}
     assert commit_and_branch(tmp_path, environ)[1] == "7/merge"
+
+
+def test_a_fix_in_the_checkout_is_no_flake(suite):
+    suite.write_tests("def test_it(): assert False")
+    for words in (["init", "-b", "main"], ["add", "."], ["commit", "-m", "First"]):
+        git(suite.root, *words)
+    edits = []
+    for body in ("assert False", "assert False", "pass"):
+        suite.write_tests(f"def test_it(): {body}")
+        suite.pytest("--junitxml=junit.xml")
+        edits.append(suite.record["environment"]["edited"])
+    assert edits == [False, False, True]
+    assert "test_it" not in suite.gpuflaky("report").stdout

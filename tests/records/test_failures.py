@@ -124,6 +124,18 @@ def test_another_plugins_rerun_is_recorded_if_it_rescued_the_test(suite, how):
     assert record["processes"][0]["outcomes"] == "..F"
 
 
+@pytest.mark.skipif(not hasattr(pytest, "Subtests"), reason="needs pytest 9")
+def test_the_number_of_failed_subtests_is_no_part_of_a_signature(suite):
+    suite.write_tests("""
+        @pytest.mark.parametrize("count", [1, 2])
+        def test_it(subtests, count):
+            for n in range(count):
+                with subtests.test(n=n): raise OSError("gone")
+    """)
+    suite.pytest()
+    assert [each["signature"] for each in suite.record["failures"]] == ["OSError: gone"] * 2
+
+
 def test_a_flood_of_failures_keeps_the_record_small(suite):
     suite.write_tests("""
         @pytest.mark.parametrize("n", range(150))
