@@ -1,6 +1,7 @@
 """The statuses and wordings of the back ends other than CUDA."""
 
 import re
+from functools import lru_cache
 
 from pytest_gpuflaky.errors.kinds import NAMED, Kind
 from pytest_gpuflaky.errors.lines import FAILED_CHECK, Evidence, Rule
@@ -98,10 +99,12 @@ def _status_in(table: dict[int, str], prefix: str, spelling: str) -> Kind | None
     return None if name == "-" else _runtime_status((prefix + name).lower())
 
 
+@lru_cache
 def _opencl(spelling: str) -> Kind | None:
     return _status_in(_OPENCL, "CL_", spelling)
 
 
+@lru_cache
 def _vulkan(spelling: str) -> Kind | None:
     kind = _status_in(_VULKAN, "VK_ERROR_", spelling)
     # Vulkan reports a lost device after a shader's fault or time-out too, so the card is not to blame.
@@ -168,6 +171,7 @@ ROCM = (
     Rule(r"ring \w+(?:\.\d)* timeout, signaled", "GPU_HANG", after="amdgpu"),
     Rule("mes failed to respon", "GPU_HANG", after="amdgpu"),
     Rule("device lost from bus", "GPU_LOST", after="amdgpu"),
+    Rule("the cs has been (?:cancelled|rejected)", "GPU_DEVICE_LOST", after="amdgpu"),
     Rule("gpu reset begin", "GPU_HANG", after="amdgpu"),
 )
 ASCEND = (
@@ -217,6 +221,7 @@ OPENCL = (
     *(Rule(rf"cl{call}{_FAILED_WITH}", _opencl, Evidence.NUMBER) for call in _OPENCL_CALLS.split("|")),
     Rule(rf"enqueue{_FAILED_WITH}", _opencl, Evidence.NUMBER, near=("ndrange|(?:read|write) ?buffer",)),
     Rule(r"out ?of ?resources\b", "GPU_OUT_OF_MEMORY", Evidence.GIST, after=r"opencl|enqueue|\bcl[a-z]{6}"),
+    Rule("memory object allocation failure", "GPU_OUT_OF_MEMORY"),
     Rule(rf"cl\] failed: {_NEGATIVE}", _opencl, Evidence.NUMBER),
     Rule(rf"opencl[^\n]{{0,60}}?(?:err|fail)[^\n]{{0,80}}?{_NEGATIVE}", _opencl, Evidence.NUMBER),
     Rule(rf"cl_success[^\n]{{0,40}}?{_NEGATIVE}", _opencl, Evidence.NUMBER, after=FAILED_CHECK),
@@ -244,7 +249,7 @@ VULKAN_AND_WEBGPU = (
 )
 METAL = (
     Rule("mps backend out of memory", "GPU_OUT_OF_MEMORY"),
-    Rule(r"runtimeerror: invalid buffer size: [\d.]+ [gm]i?b", "GPU_OUT_OF_MEMORY"),
+    Rule(r"invalid buffer size: [\d.]+ [gm]i?b", "GPU_OUT_OF_MEMORY"),
     Rule(
         r"malloc(?:_or_wait)?\] (?:attempting to allocate|unable to allocate|resource limit)",
         "GPU_OUT_OF_MEMORY",
@@ -256,6 +261,7 @@ METAL = (
     Rule(
         "command buffer (?:execution failed|exited with error|\\d+ failed with status)", "GPU_KERNEL_FAILED"
     ),
+    Rule(r"internal error \(\d+e:internal error\)", "GPU_KERNEL_FAILED"),
     Rule("execution of the command buffer was aborted", "GPU_KERNEL_FAILED"),
     Rule("insufficient memory", "GPU_OUT_OF_MEMORY", after="command buffer|metal"),
     Rule("failed assertion [`']", "GPU_INVALID_USE", after=r"metal|\bmps|commandbuffer|commandencoder"),

@@ -28,7 +28,7 @@ _IN_A_FILE = (
     r"(?:[ .,'\")]{1,3}(?:at |in |\()?(?:line \d+ )?(?:in )?(?:file )?\S{1,200}\.cuh?(?:[:( ]+\d|$)"
     r"| at line \d+ in file \S{0,200}csrc/)"
 )
-_IN_A_CALL = rf" in cu(?:da[a-z]|{_DRIVER_CALLS})\w*\("
+_IN_A_CALL = rf" in (?:cu(?:da[a-z]|{_DRIVER_CALLS})\w*\(|cuda queue )"
 _ON_A_GPU = r"cuda|gpu|triton|trt|thrust|failed to synchronize|(?<![a-z])(?:cu[a-z]+ failed|hip)|\.cuh?\b"
 # Descriptions that no other software prints.
 _UNMISTAKABLE = {
@@ -59,6 +59,7 @@ _VARIANTS = (
     ("illegal address", 700, False),
     ("illegal instruction", 715, False),
     ("device-side assert", 710, False),
+    ("invalid configuration", 9, False),
     ("launch timed out", 702, False),
     ("launch timeout", 702, False),
     ("launch exceeded timeout", 702, False),
@@ -85,6 +86,7 @@ _PLACED_DESCRIPTIONS = {
     "initialization error": 3,
     "illegal address": 700,
     "launch failed": 719,
+    "named symbol not found": 500,
     "unknown error": 999,
 }
 _NOT_BEFORE = {
@@ -204,7 +206,7 @@ CUDA_RULES = (
     Rule(r"cudaerror[a-z]{1,60}", _cuda_name, Evidence.NAME),
     Rule(r"hiperror([a-z]{1,60})", _hip_name, Evidence.NAME),
     Rule(r"hip_error_?(\w{1,60})", _hip_name, Evidence.NAME),
-    Rule(rf"error(?:_|::|\.|\()?({_OWN_NAMES})\b", _hip_name, Evidence.DESCRIPTION),
+    Rule(rf"error(?:_|::|\.|\(|: )?({_OWN_NAMES})\b", _hip_name, Evidence.DESCRIPTION),
     Rule(rf"error(?:_|::|\.|\(|: )?{_ANY_NAME}", _hip_name, after=r"cuda\w*[^a-z]*$|\(code #?\d+, $"),
     Rule(rf"cuda(?:error|exception|result)(?:_|::|\.|\(|: ){_ANY_NAME}", _hip_name),
     Rule(rf"cuda(?:_|::|\()({_OWN_NAMES}|out_?of_?memory)\b", _hip_name, after="err|fail|exception|panic"),

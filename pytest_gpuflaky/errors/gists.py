@@ -9,7 +9,7 @@ from pytest_gpuflaky.errors.lines import Evidence, Rule
 # Signs of a GPU. A host's name, such as gpu-3 or gpu01, is none, nor is a folder's.
 _ON_A_GPU = (
     r"(?<![a-z/-])(?:cuda|w?gpus?(?!-\d|\d\d)|rocm|hip(?![a-z])|vulkan|metal|opencl|vram|mps(?![a-z]))(?!/)"
-    r"|\.cuh?\b|/cuda/\S*\.(?:h|hpp|cc|cpp)\b|\(device\)|kv.?cache|kv pool|device memory"
+    r"|\.cuh?\b|/cuda/\S*\.(?:h|hpp|cc|cpp)\b|\(device\)|kv.?cache|kv pool|device memory|on accelerator"
 )
 _DEVICE = r"(?:cuda|gpu|hip|rocm|device|video|graphics|vulkan|metal|opencl|[nxh]pu|mlu|musa|hbm)"
 _APIS = ("cuda", "gpu", "hip", "opencl", "vulkan", "metal")
@@ -18,13 +18,13 @@ _LIBRARIES = ("cublas", "cudnn", "cufft", "curand", "cusolver", "cusparse", "cut
 # How a failure is said.
 _SAID_AS_AN_ERROR = r"error|exception|fail|fatal|abort|panic|what\(\)|\[e\]"
 _RAISED = r"[a-z ](?:error|exception): |what\(\):|check failed|panicked|fatal|\[error\]|\berror:"
-_JUST_RAISED = r"(?:[a-z](?:error|exception):|what\(\):|fatal:?) +$"
+_JUST_RAISED = r"(?:[a-z](?:error|exception):|what\(\):|fatal(?: error)?:?) +$"
 _COULD_NOT = (
     r"(?:fail(?:ed|s)? to|unable to|cannot|can't|could not|couldn't|error(?: occurred| while| when)*) "
 )
 _NO_MEASURE = r"(?![: =]*(?:\d+[.e][\d-]|\w*success|none|no error))"
 _SHORTAGES = (
-    r"out of (?:\w+ )?(?:memory|vram)",
+    r"out of (?:[\w-]+ ){0,2}(?:memory|vram)",
     r"outofmemory(?!error)",
     r"oom\b(?!-)",
     *(
@@ -33,8 +33,9 @@ _SHORTAGES = (
     ),
     r"insufficient (?:\w+ ){0,2}(?:memory|vram)",
     r"memory (?:is )?(?:not enough|insufficient|exhausted|full)",
-    r"alloc(?:ation)?(?: of [\w .]{1,30})? (?:fail|error)",
+    r"alloc(?:ation|ator)?(?: of [\w .]{1,30})? (?:fail|error)",
     r"malloc fail",
+    r"no (?:free |available )?(?:gpu|cuda) memory (?:for|left|available|remain)",
     r"exceeds? (?:the )?(?:available|free) (?:\w+ ){0,2}(?:memory|vram)",
     r"requires more (?:gpu|video) memory",
 )
@@ -46,9 +47,9 @@ _API_FAILED = (
     r"(?:[ -](?:runtime|driver|api|call|function|operation|execution|context|stream|dispatch|copy|transfer))+"
     rf" (?:failed|failure|error|exception)\b{_NO_MEASURE}"
 )
-_API_ERROR = r" (?:error|failure|exception)(?:[.!]?$| (?:at|in|when|while|during|encountered|occurred)\b)"
+_API_ERROR = r" (?:error|failure|exception)(?:[.!]?$| (?:at|in|when|while|during|encountered|occurred|cu\w+\()\b)"
 _LIBRARY_FAILED = (
-    rf"(?:{_RAISED}).*(?:fail|error internal|internal error|no kernel found|not initiali[sz]ed)"
+    rf"(?:{_RAISED}).*(?:fail|error internal|internal error|no kernel found|no algorithm|not initiali[sz]ed)"
     rf"|{_COULD_NOT}(?:creat|initiali[sz]|run|execut|call|launch|set|enqueu|destroy)"
     rf"\w* (?:[\w-]+ ){{0,3}}(?:{'|'.join(_LIBRARIES)})"
     r"|(?:gemm|matmul|conv\w*|kernel|plan|handle|graph|operation|forward|backward|creation|launch|execut\w+"
@@ -63,7 +64,7 @@ _NOT_THE_DEVICE_FULL = (
 )
 _JUDGED = (
     r"assert(?:ion)?error|internal assert|valueerror|notimplemented|\btest|\bexpected"
-    r"|match|agree|converge|toleran|accura|differ|too (?:large|high)"
+    r"|match|agree|converge|toleran|accura|differ|too (?:large|high)|captur"
 )
 _NOT_AT_RUN_TIME = (
     rf"{_JUDGED}|import|load|\bfind|not found|no such|version|compil|buil[dt]|support|implement|install"
@@ -94,6 +95,8 @@ MEMORY = (
         r"memory|vram|bytes|buffer|storage|tensor|array|cache|\d ?[kmg]i?b|on (?:the )?(?:gpu|cuda|dev)",
         after=f"{_COULD_NOT}$",
     ),
+    _memory(r"out of memory allocating \d+ bytes of device"),
+    _memory(r"not enough (?:\w+ )?device memory for"),
     *(_memory(shortage, _ON_A_GPU, _SAID_AS_AN_ERROR) for shortage in _SHORTAGES),
 )
 KERNELS = (
@@ -112,9 +115,10 @@ CAPTURES = (
     _gist(
         "captur",
         "GPU_CAPTURE_FAILED",
-        r"(?:cuda|hip)[ _]?(?:graph|generator|stream)|c\d\d/(?:cuda|hip)|stream (?:\w+ ){0,4}captur",
+        r"(?:cuda|hip)[ _]?(?:graph|generator|stream)|c\d\d/(?:cuda|hip)|stream (?:\w+ ){0,4}captur"
+        r"|graph capture (?:is )?(?:already|active|in progress)",
         _RAISED,
-        r"fail|invalid|unexpected|without a preceding|during|should not|at a time",
+        r"fail|invalid|unexpected|without a preceding|during|should not|at a time|already|while",
         unless=r"assertionerror|valueerror|notimplemented|\bsizes?\b",
     ),
     Rule(r"cudastreamcapturestatus[^\n]{0,60} internal assert", "GPU_CAPTURE_FAILED"),

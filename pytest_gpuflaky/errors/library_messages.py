@@ -67,6 +67,7 @@ def _status(pattern: str) -> Rule:
 PYTORCH = (
     Rule("cuda out of memory", 2),
     Rule("outofmemoryerror: allocation on device", 2),
+    Rule(r"cuda\.outofmemoryerror(?::|$)", 2),
     Rule(r"allocation on device \d+ would exceed allowed memory", 2),
     Rule(r"tried to allocate [\d.]+ \w+[ .(]+gpu \d", 2),
     Rule("no cuda gpus are available", 100),
@@ -80,7 +81,8 @@ PYTORCH = (
     Rule("offset increment outside graph capture", "GPU_CAPTURE_FAILED"),
     Rule("cuda generator not in capture mode", "GPU_CAPTURE_FAILED"),
     Rule("during capturing stage", "GPU_CAPTURE_FAILED", after="cannot "),
-    Rule("allocatetopool: (?:already|not currently) recording", "GPU_CAPTURE_FAILED"),
+    Rule("recording to mempool_id", "GPU_CAPTURE_FAILED", after="allocatetopool: "),
+    Rule(r"use_count > \d internal assert failed", "GPU_CAPTURE_FAILED", near=("cachingallocator",)),
     Rule("capture must end on the same stream", "GPU_CAPTURE_FAILED"),
     Rule("capture cuda graph failed", "GPU_CAPTURE_FAILED"),
     Rule("cublas runtime error : resource allocation failed", "GPU_OUT_OF_MEMORY"),
@@ -170,6 +172,8 @@ RAPIDS_AND_INFERENCE = (
     Rule("number of tokens that can be stored in kv cache", "GPU_OUT_OF_MEMORY", after="larger than"),
     Rule(r"not enough memory(?:\. please try to increase --mem-fraction| to handle \d)", "GPU_OUT_OF_MEMORY"),
     Rule("not enough memory, use lower resolution", "GPU_OUT_OF_MEMORY"),
+    Rule("no executable batch size found", "GPU_OUT_OF_MEMORY"),
+    Rule(r"nvmapmemalloc\w*: \d+ error \d", "GPU_OUT_OF_MEMORY"),
     Rule("some gpus may be occupied by other processes", "GPU_OUT_OF_MEMORY", after="error"),
     Rule(r"error in memory profiling\. initial free memory", "GPU_OUT_OF_MEMORY"),
     Rule(r"memory allocation error on worker", 2),
@@ -182,12 +186,15 @@ RAPIDS_AND_INFERENCE = (
     Rule(r"error code \d+: cudnn \(", "CUDNN_ERROR"),
     Rule(r"error code \d+: cublas \(", "CUBLAS_ERROR"),
     Rule(r"error code \d+: (?:cask|cutensor) \(", "TENSORRT_ERROR"),
+    Rule("execution context enqueue failed", "TENSORRT_ERROR"),
     Rule("cask error in", "TENSORRT_ERROR"),
     Rule(r"platform \(cuda\) error", "GPU_KERNEL_FAILED"),
     Rule(r"ggml-cuda\.cu:\d+: (?:cuda|rocm) error", "GPU_KERNEL_FAILED"),
 )
 OTHER_CUDA_PROGRAMS = (
     Rule("cudamalloc failed", 2),
+    Rule("thrown during kernel execution", "GPU_KERNEL_FAILED"),
+    Rule(r"wait timeout: \d+ ms! \(the signal", "GPU_HANG"),
     Rule(rf"failed to (?:launch|synchronize|record) {_GPU_OBJECT}", "GPU_KERNEL_FAILED"),
     Rule(rf"error (?:launching|synchronizing|recording) {_GPU_OBJECT}", "GPU_KERNEL_FAILED"),
     Rule("cuda failed to initiali[sz]e", "GPU_INIT_FAILED"),
@@ -195,8 +202,9 @@ OTHER_CUDA_PROGRAMS = (
     Rule(r"cuda(?:uvm)? memory space failed to allocate", 2),
     Rule("memory allocation failed out of memory", 2),
     Rule(
-        r"runtimeerror: no (?:cuda|gpu|hip|rocm|nvidia)(?: gpu| device)?s? (?:\w+ )?(?:found|detected)",
+        r"no (?:cuda|gpu|hip|rocm|nvidia|opencl|vulkan)(?: gpu| device)?s? (?:\w+ )?(?:found|detected)",
         "GPU_NOT_FOUND",
+        after=r"(?<!assertion)(?<=[a-z])(?:error|exception): $",
     ),
     Rule("runtimeerror: (?:cuda|hip) (?:driver |runtime )?initiali[sz]ation fail", "GPU_INIT_FAILED"),
     Rule("cuda kernel (?:launch )?failed ?[:.!]", "GPU_KERNEL_FAILED"),
@@ -235,7 +243,8 @@ MATH_LIBRARIES = (
     Rule("the library was not initialized", "CUBLAS_ERROR", after="cuda|cublas"),
     Rule("an unsupported value or parameter was passed", "CUBLAS_ERROR", after="cuda|cublas|internal: "),
     Rule("an internal operation failed", "CUBLAS_ERROR", after="cuda|cublas"),
-    Rule("the requested functionality is not supported", "CUBLAS_ERROR", after="cuda|cublas"),
+    Rule("the requested functionality is not supported", "CUBLAS_ERROR", after="cuda|cublas|internal: $"),
+    Rule("runtimeerror: error internal$", "CUTLASS_ERROR"),
 )
 COLLECTIVES = (
     Rule("nccl" + _FAILED, "NCCL_ERROR"),

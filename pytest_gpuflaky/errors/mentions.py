@@ -5,6 +5,7 @@ All text here is in lower case.
 
 import re
 from collections.abc import Iterator
+from itertools import accumulate
 
 # What CI systems, launchers and loggers put before a line.
 _PREFIX = re.compile(
@@ -60,10 +61,13 @@ _HANDLED = (
     "non-fatal", "nonfatal", "suppressed", "(ignored)", "not an error", "is expected", "will be skipped",
     ", reducing batch", ". reducing batch", "trying batch", "trying with", "trying a smaller", "cpu instead",
     "switching to cpu", "ignored error", "falls back", "fell back", "cpu fallback", "using cpu",
-    "using the cpu", "running on cpu", "will not be used", "will be disabled",
+    "using the cpu", "running on cpu", "will not be used", "will be disabled", "for benchmark choice",
 )  # fmt: skip
 # These also speak for the lines just before them.
-_FALLBACKS = ("falling back", "fallback to", "retrying", "cpu instead", "using cpu", "switching to cpu")
+_FALLBACKS = (
+    "falling back", "fallback to", "retrying", "cpu instead", "using cpu", "switching to cpu", "cpu mode",
+    "using device: cpu", "ignoring this choice", "skipping tactic", "attempting to recover", "bytes_cpu.so",
+)  # fmt: skip
 # A word, as most loggers write it, or a letter, as glog, TensorRT and ONNX Runtime do.
 _CALM_LEVEL = (
     r"(?<![\w./-])(?<!debug=)(?:(?<![a-z]{3} )(info|debug)|(warn(?:ing)?))\b(?![./=(-]| =)|ccl (info)"
@@ -74,13 +78,9 @@ _ENDED = r"(?<!cudnn)(?<=[a-z])(?:error|exception): |(?<!non)(?<!non-)fatal|term
 # Errors that libraries log as warnings, and another program's error line inside a calm one.
 _LOUDER = r"op_requires|\(rounded to|current allocation summary|ccl warn|cuda warning|\[e(?:rror)?[ \]\d]"
 _TRIES = (
-    "failed call to cuinit",
-    "ggml_cuda_init: ",
-    "[rmm] [",
-    "pinned memory",
-    "pinned host memory",
-    "bytes on host",
-)
+    "failed call to cuinit", "ggml_cuda_init: ", "init_cuda_driver,", "cuda_device_get_count,", "[rmm] [",
+    "pinned memory", "pinned host memory", "bytes on host", "backend failed to initialize",
+)  # fmt: skip
 _STARTING = ("cuinit", "getdevicecount", "cuda initialization", "init failure", "initialize backend")
 
 _HANDLING = "during handling of the above exception"
@@ -221,10 +221,16 @@ class Surroundings:
         """The lines of each exception during whose handling another was raised, with that other's type."""
         self.survived = {index - back for index in self._having(*_FALLBACKS) for back in range(1, 5)}
         self.survived.update(index + 1 for index in self._having("allocate pinned memory"))
+        # TensorFlow's allocator tries again with less, and has its own words for giving up.
+        tries = self._having(" bytes) from device: ")
+        self.survived.update(index for index in tries if any(self._lines[index + 1 : index + 2]))
 
     def _having(self, *words: str) -> list[int]:
-        present = [word for word in words if word in self._text]
-        return sorted({index for word in present for index, line in enumerate(self._lines) if word in line})
+        found: set[int] = set()
+        for word in words:
+            before = self._text.split(word)[:-1]
+            found.update(accumulate(part.count("\n") for part in before))
+        return sorted(found)
 
     def _listed_source(self) -> set[int]:
         """The source lines that Python and pytest show in a traceback."""

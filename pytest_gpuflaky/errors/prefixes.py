@@ -39,11 +39,11 @@ class Prefixes:
         if new:
             self._shapes = [*self._shapes, *new][-_MOST_PREFIXES:]
             longest_first = sorted(self._shapes, key=len, reverse=True)
-            self._regex = re.compile(f"^(?:{'|'.join(map(_pattern, longest_first))})", re.MULTILINE)
+            self._regex = re.compile(f"\n(?:{'|'.join(map(_pattern, longest_first))})", re.MULTILINE)
 
     def remove(self, text: str) -> str:
         """From each line of a text in lower case."""
-        return self._regex.sub("", text) if self._regex else text
+        return self._regex.sub("\n", f"\n{text}")[1:] if self._regex else text
 
 
 def _shape(line: str) -> str:
