@@ -229,8 +229,12 @@ OPENCL = (
 VULKAN_AND_WEBGPU = (
     Rule(r"vk_?error_?(\w{7,40})", _vulkan, Evidence.NAME),
     # vulkan.hpp, ash and others leave out the prefix.
-    Rule(r"error_?((?:out_?of_?(?:device|pool)_?memory|device_?lost|incompatible_?driver))\b", _vulkan),
-    Rule(r"error_?([a-z_]{7,30})\b", _vulkan, after=r"\bvk(?:::|[a-z]{5})"),
+    Rule(
+        r"error_?((?:out_?of_?(?:device|pool)_?memory|device_?lost|incompatible_?driver))\b",
+        _vulkan,
+        Evidence.GIST,
+    ),
+    Rule(r"error_?([a-z_]{7,30})\b", _vulkan, Evidence.GIST, after=r"\bvk(?:::|[a-z]{5})"),
     Rule(r"vk::([a-z]{7,30})error\b", _vulkan),
     *(Rule(rf"vk{call}{_FAILED_WITH}", _vulkan, Evidence.NUMBER) for call in _VULKAN_CALLS.split("|")),
     Rule(rf"vkresult[ :=(]{{1,4}}{_NEGATIVE}", _vulkan, Evidence.NUMBER, after="fail|err"),

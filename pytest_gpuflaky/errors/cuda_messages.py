@@ -6,7 +6,7 @@ from pytest_gpuflaky.errors.kinds import BY_CODE, BY_NAME, Kind, kind_of_printed
 from pytest_gpuflaky.errors.lines import FAILED_CHECK, Evidence, Rule
 
 # HIP numbers its errors as CUDA does, and mostly takes its names from the driver's or the runtime's.
-_HIP_NAMES = {name.replace("_", "").removeprefix("cudaerror"): kind for name, kind in BY_NAME.items()} | {
+_BARE_NAMES = {name.replace("_", "").removeprefix("cudaerror"): kind for name, kind in BY_NAME.items()} | {
     "eccnotcorrectable": BY_CODE[214],
     "invalidkernelfile": BY_CODE[218],
 }
@@ -128,6 +128,7 @@ _LABELS = (
     "failed with",
     "kernel!",
 )
+_LABELLED_NUMBER = r"[ :=(#!\[]{1,4}(\d\d\d)(?![\w%]|[.,:/-]\d| ms\b)"
 _ABOUT_A_GPU = r"cuda|\bgpu(?![\w-])|nvidia|\bcu[a-z_]{4,}\(|\.cuh?\b|launch\w* (?:\w+ )?(?:kernel|$)"
 
 
@@ -139,8 +140,8 @@ def _cuda_name(name: str) -> Kind | None:
     return BY_NAME.get(name)
 
 
-def _hip_name(suffix: str) -> Kind | None:
-    return _HIP_NAMES.get(suffix.replace("_", ""))
+def _bare_name(suffix: str) -> Kind | None:
+    return _BARE_NAMES.get(suffix.replace("_", ""))
 
 
 def _cuda_number(number: str) -> Kind | None:
@@ -185,6 +186,10 @@ def _description(text: str, code: int, unmistakable: bool) -> Rule:
     return Rule(pattern + ending, code, Evidence.DESCRIPTION, announced, starts_a_clause=True)
 
 
+def _spelling(pattern: str, after: str = "") -> Rule:
+    return Rule(pattern, _bare_name, Evidence.GIST, after)
+
+
 def _number(start: str, modern: bool = False, after: str = "") -> Rule:
     return Rule(start + _NUMBER, _modern_number if modern else _cuda_number, Evidence.NUMBER, after)
 
@@ -204,22 +209,8 @@ def _device_exception(name: str) -> Kind | None:
 CUDA_RULES = (
     Rule(r"cuda_error_\w{1,60}", _cuda_name, Evidence.NAME),
     Rule(r"cudaerror[a-z]{1,60}", _cuda_name, Evidence.NAME),
-    Rule(r"hiperror([a-z]{1,60})", _hip_name, Evidence.NAME),
-    Rule(r"hip_error_?(\w{1,60})", _hip_name, Evidence.NAME),
-    Rule(rf"error(?:_|::|\.|\(|: )?({_OWN_NAMES})\b", _hip_name, Evidence.DESCRIPTION),
-    Rule(rf"error(?:_|::|\.|\(|: )?{_ANY_NAME}", _hip_name, after=r"cuda\w*[^a-z]*$|\(code #?\d+, $"),
-    Rule(rf"cuda(?:error|exception|result)(?:_|::|\.|\(|: ){_ANY_NAME}", _hip_name),
-    Rule(rf"cuda(?:_|::|\()({_OWN_NAMES}|out_?of_?memory)\b", _hip_name, after="err|fail|exception|panic"),
-    Rule(rf"value: (?:\w+\()?({_OWN_NAMES})\b", _hip_name),
-    *(
-        Rule(
-            rf"{label}[ :=(#!\[]{{1,4}}(\d\d\d)(?![\w%]|[.,:/-]\d| ms\b)",
-            _telling_number,
-            Evidence.NUMBER,
-            _ABOUT_A_GPU,
-        )
-        for label in _LABELS
-    ),
+    Rule(r"hiperror([a-z]{1,60})", _bare_name, Evidence.NAME),
+    Rule(r"hip_error_?(\w{1,60})", _bare_name, Evidence.NAME),
     # 300 shares its description with 200.
     *(
         _description(kind.description, code, code in _UNMISTAKABLE)
@@ -265,6 +256,14 @@ CUDA_RULES = (
         "GPU_KERNEL_FAILED",
         after="^.{0,250}$",
     ),
+)
+OTHER_SPELLINGS = (
+    _spelling(rf"error(?:_|::|\.|\(|: )?({_OWN_NAMES})\b"),
+    _spelling(rf"error(?:_|::|\.|\(|: )?{_ANY_NAME}", after=r"cuda\w*[^a-z]*$|\(code #?\d+, $"),
+    _spelling(rf"cuda(?:error|exception|result)(?:_|::|\.|\(|: ){_ANY_NAME}"),
+    _spelling(rf"cuda(?:_|::|\()({_OWN_NAMES}|out_?of_?memory)\b", after="err|fail|exception|panic"),
+    _spelling(rf"value: (?:\w+\()?({_OWN_NAMES})\b"),
+    *(Rule(label + _LABELLED_NUMBER, _telling_number, Evidence.GIST, _ABOUT_A_GPU) for label in _LABELS),
 )
 NVIDIA_DRIVER = (
     Rule(r"xid \((?:pci:)?[\w:.]{1,20}\): (\d{1,3})\b", xid),

@@ -1,7 +1,7 @@
 """Rules for whole kinds of failure, in wordings that nobody has listed.
 
 A line needs words for the failure, a sign of a GPU, and nothing that points elsewhere. These rules count only
-where no other rule reads the line.
+where no other rule says what the error is.
 """
 
 from pytest_gpuflaky.errors.lines import Evidence, Rule
@@ -47,7 +47,9 @@ _API_FAILED = (
     r"(?:[ -](?:runtime|driver|api|call|function|operation|execution|context|stream|dispatch|copy|transfer))+"
     rf" (?:failed|failure|error|exception)\b{_NO_MEASURE}"
 )
-_API_ERROR = r" (?:error|failure|exception)(?:[.!]?$| (?:at|in|when|while|during|encountered|occurred|cu\w+\()\b)"
+_API_ERROR = (
+    r" (?:error|failure|exception)(?:[.!]?$| (?:at|in|when|while|during|encountered|occurred|cu\w+\()\b)"
+)
 _LIBRARY_FAILED = (
     rf"(?:{_RAISED}).*(?:fail|error internal|internal error|no kernel found|no algorithm|not initiali[sz]ed)"
     rf"|{_COULD_NOT}(?:creat|initiali[sz]|run|execut|call|launch|set|enqueu|destroy)"
@@ -106,7 +108,7 @@ KERNELS = (
     _kernel(r"memcpy\w* (?:\w+ ){0,3}fail", _ON_A_GPU),
     _kernel(r"synchroni[sz]\w+ (?:fail|error)", _ON_A_GPU, _RAISED),
     _kernel(r"gpu (?:hang|hung|page fault|fault|crash)\b(?! ?[:=] ?\d)", _RAISED),
-    *(_kernel(prefix + _CALL_FAILED) for prefix in ("cuda", "hip", "cu", "cl", "vk")),
+    *(_kernel(prefix + _CALL_FAILED) for prefix in ("cu(?:da)?", "hip", "cl", "vk")),
     *(_kernel(api + _API_FAILED) for api in _APIS),
     *(_kernel(api + _API_ERROR, after=_JUST_RAISED) for api in _APIS),
     _gist("initiali[sz]e (?:optix|opencl|vulkan|metal)", "GPU_INIT_FAILED", _RAISED, after=f"{_COULD_NOT}$"),

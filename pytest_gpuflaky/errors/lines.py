@@ -76,9 +76,19 @@ class Rule:
         self.after, self.starts_a_clause, self.near, self.unless = after, starts_a_clause, near, unless
         start = _LITERAL_START.match(pattern)
         self.key = start[0].replace("\\", "") if start else ""
-        self.word: str = max(_WORD.findall(self.key), key=len)
         self.has_reader = callable(meaning)
         self.reads_digits = evidence is Evidence.NUMBER or (self.has_reader and "\\d" in pattern)
+
+    @cached_property
+    def words(self) -> list[str]:
+        """Words that every match has, the longest first."""
+        last = self.pattern.rpartition(" ")[2]
+        return sorted(_WORD.findall(f"{self.key} {last * last.isalpha()}"), key=len, reverse=True)
+
+    @property
+    def settles(self) -> bool:
+        """Whether a match says what the error is, whatever else is on the line."""
+        return not (self.after or self.near or self.has_reader or self.meaning == "GPU_KERNEL_FAILED")
 
     @cached_property
     def regex(self) -> re.Pattern[str]:
@@ -109,16 +119,21 @@ class _Hit(NamedTuple):
 
 
 def read_line(line: str, rules: Iterable[Rule], prefixes: Prefixes) -> LineMatch | None:
+    """The rules for a line's gist must come after the others."""
     lower = line.lower()
     searched = mentions.without_test_names(lower)
     start = len(lower) - len(prefixes.remove(lower))
     statement = mentions.statement_of(searched[start:])
     if mentions.is_mention(statement):
         return None
-    hits = [hit for rule in rules if (hit := _first_hit(rule, searched))]
-    if not hits or mentions.is_handled(statement):
+    hits: list[_Hit] = []
+    for rule in rules:
+        if rule.evidence is Evidence.GIST and any(map(_needs_no_gist, hits)):
+            break
+        if hit := _first_hit(rule, searched):
+            hits.append(hit)
+    if not hits:
         return None
-    hits = [hit for hit in hits if hit.evidence is not Evidence.GIST] or hits
     hits.sort(key=lambda hit: hit.match.start())
     first = hits[0].match
     before, after = _before(first, start), searched[first.end() :]
@@ -126,7 +141,10 @@ def read_line(line: str, rules: Iterable[Rule], prefixes: Prefixes) -> LineMatch
         return None
     best = min(_trusted(hits, lower), key=lambda hit: (distance_from_cause(hit.kind), hit.evidence))
     raised = bool(mentions.exception_named(statement))
-    if not raised and _is_survived(best.kind, searched, first.start()):
+    nearby = max(0, first.start() - 2 * _LOOK_BACK)
+    if not raised and _is_survived(
+        best.kind, searched[nearby : first.end() + 2 * _LOOK_BACK], first.start() - nearby
+    ):
         return None
     error = best.kind.error(_message(line, statement, best.match.start()), _detail(best, line))
     return LineMatch(error, best.evidence, lower, raised)
@@ -142,8 +160,14 @@ def read_custom(line: str, kind: Kind, position: int, prefixes: Prefixes) -> Lin
     return LineMatch(kind.error(_message(line, statement, position)), Evidence.NAME, lower, raised)
 
 
+def _needs_no_gist(hit: _Hit) -> bool:
+    return hit.evidence is not Evidence.GIST and hit.kind.name != "GPU_KERNEL_FAILED"
+
+
 def _is_survived(kind: Kind, line: str, position: int) -> bool:
     """Whether the way in which the error at `position` is logged shows that the program goes on."""
+    if mentions.says_it_went_on(line):
+        return True
     if kind.sticky:
         return False
     if mentions.is_failed_try(line):

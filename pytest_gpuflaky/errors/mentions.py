@@ -5,6 +5,7 @@ All text here is in lower case.
 
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import accumulate
 
 # What CI systems, launchers and loggers put before a line.
@@ -27,7 +28,7 @@ _CODE_STARTS = (
 )  # fmt: skip
 _JSON_FIELD = r'"\w{0,20}(?:error|message|detail|exception)":'
 # The margin of a listing by IPython, Rich or a compiler.
-_LINE_NUMBER = re.compile(r"(?:-*> ?|[│❱ ]+)?\d+[ |│]+")
+_LINE_NUMBER = r"(?:-*> ?|[│❱ ]+)?\d+[ |│]+"
 _ADVICE_CUES = ("if you ", "in case of ", "tip: ", "checking for ", "searching for ", "not raise ")
 _DENIALS = (":false", ":no", ":none", "=false")
 _OPEN_QUOTE = r"(?:[(\[,=]|\bin|<<) ?[rfb]{0,2}(?:\"[^\"]*|'[^']*)$"
@@ -135,7 +136,7 @@ def is_mention(statement: str) -> bool:
         return False
     if (statement.startswith('"') and re.match(_JSON_FIELD, statement)) or _expects_success(statement):
         return False
-    if margin := _LINE_NUMBER.match(statement):
+    if margin := re.match(_LINE_NUMBER, statement):
         statement = statement[margin.end() :]
     if statement.startswith(_MENTION_STARTS) or statement.startswith(_CODE_STARTS) or _CODE.match(statement):
         return True
@@ -177,11 +178,6 @@ def is_denied(after: str) -> bool:
     return "".join(after.split()) in _DENIALS
 
 
-def is_handled(statement: str) -> bool:
-    """Whether the line says that the program dealt with the error and went on."""
-    return says_it_went_on(statement) and not exception_named(statement)
-
-
 def calm_level(start: str) -> str:
     """The initial of "debug", "info" or "warning", if a line that starts so has that level."""
     level = re.search(_CALM_LEVEL, start[:_LONGEST_HEAD])
@@ -214,28 +210,37 @@ def with_thrown_types(text: str) -> str:
 class Surroundings:
     """What only its neighbours tell about each line of a text. Lines are given by their indexes."""
 
-    def __init__(self, text: str) -> None:
-        self._text, self._lines = text, text.split("\n")
+    def __init__(self, text: str, distinct_lines: str) -> None:
+        self._text, self._distinct_lines = text, distinct_lines
         self.quoted = self._listed_source() | self._explained_comparisons()
         self.handled = self._handled_errors()
         """The lines of each exception during whose handling another was raised, with that other's type."""
-        self.survived = {index - back for index in self._having(*_FALLBACKS) for back in range(1, 5)}
-        self.survived.update(index + 1 for index in self._having("allocate pinned memory"))
+
+    @cached_property
+    def survived(self) -> set[int]:
+        """The lines after which the program tried something else."""
+        survived = {index - back for index in self._having(*_FALLBACKS) for back in range(1, 5)}
+        survived.update(index + 1 for index in self._having("allocate pinned memory"))
         # TensorFlow's allocator tries again with less, and has its own words for giving up.
         tries = self._having(" bytes) from device: ")
-        self.survived.update(index for index in tries if any(self._lines[index + 1 : index + 2]))
+        return survived.union(index for index in tries if any(self._lines[index + 1 : index + 2]))
+
+    @cached_property
+    def _lines(self) -> list[str]:
+        return self._text.split("\n")
 
     def _having(self, *words: str) -> list[int]:
         found: set[int] = set()
-        for word in words:
+        for word in filter(self._distinct_lines.__contains__, words):
             before = self._text.split(word)[:-1]
             found.update(accumulate(part.count("\n") for part in before))
         return sorted(found)
 
     def _listed_source(self) -> set[int]:
         """The source lines that Python and pytest show in a traceback."""
-        lines, listed = self._lines, set[int]()
+        listed: set[int] = set()
         for index in self._having("def ", 'file "'):
+            lines = self._lines
             if index in listed or index + 1 == len(lines):
                 continue
             body = body_of(lines[index])
@@ -257,7 +262,9 @@ class Surroundings:
         return explained
 
     def _handled_errors(self) -> dict[int, str]:
-        lines, markers, handled = self._lines, self._having(_HANDLING), {}
+        if not (markers := self._having(_HANDLING)):
+            return {}
+        lines, handled = self._lines, {}
         for marker, end in zip(markers, [*markers[1:], len(lines)], strict=False):
             raised = next(filter(None, (_exception_on(lines[index]) for index in range(marker + 1, end))), "")
             for index in range(marker - 1, max(-1, marker - _LONGEST_MESSAGE), -1):

@@ -16,7 +16,8 @@ _FIELD = r".*?(?:\d[^ \t\a]*[ \t\a]|[\]):|>][ \t\a]|[\t\a])"
 _LONGEST = 160
 _NEIGHBOURS = 6
 _MOST_PREFIXES = 32
-_MOST_LESSONS = 1000
+# Learning is slow, and a log seldom changes its prefixes.
+_FIRST_LESSONS, _LESSONS_PER_BLOCK = 100, 2
 
 
 class Prefixes:
@@ -25,13 +26,19 @@ class Prefixes:
     def __init__(self) -> None:
         self._shapes: list[str] = []
         self._regex: re.Pattern[str] | None = None
-        self._lessons_left = _MOST_LESSONS
+        self._lessons_left = _FIRST_LESSONS
+        self._seen: set[int] = set()
+
+    def begin_block(self) -> None:
+        self._lessons_left += _LESSONS_PER_BLOCK
+        self._seen.clear()
 
     def learn(self, lines: list[str], index: int) -> None:
         """Look at one line and its neighbours."""
-        if not self._lessons_left:
+        if not self._lessons_left or index in self._seen:
             return
         self._lessons_left -= 1
+        self._seen.update(range(index, index + _NEIGHBOURS // 2))
         near = [_shape(line) for line in lines[max(0, index - _NEIGHBOURS) : index + _NEIGHBOURS]]
         found = dict.fromkeys([*map(_before_landmark, near), *_shared(near)])
         # The usual prefixes are known without any lesson.

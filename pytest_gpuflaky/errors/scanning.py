@@ -9,22 +9,24 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import accumulate, compress, count
 from math import inf
 
 from pytest_gpuflaky.errors import mentions
 from pytest_gpuflaky.errors.backend_messages import BACKEND_RULES
-from pytest_gpuflaky.errors.cuda_messages import CUDA_RULES, NVIDIA_DRIVER
+from pytest_gpuflaky.errors.cuda_messages import CUDA_RULES, NVIDIA_DRIVER, OTHER_SPELLINGS
 from pytest_gpuflaky.errors.custom import CustomPattern
 from pytest_gpuflaky.errors.gists import GIST_RULES
 from pytest_gpuflaky.errors.kinds import outlasts_handling
 from pytest_gpuflaky.errors.library_messages import LIBRARY_RULES
-from pytest_gpuflaky.errors.lines import LineMatch, Rule, read_custom, read_line
+from pytest_gpuflaky.errors.lines import Evidence, LineMatch, Rule, read_custom, read_line
 from pytest_gpuflaky.errors.model import GpuError
 from pytest_gpuflaky.errors.prefixes import Prefixes
 
-RULES = (*CUDA_RULES, *LIBRARY_RULES, *NVIDIA_DRIVER, *BACKEND_RULES, *GIST_RULES)
-_WORDS = {rule.word for rule in RULES}
+RULES = (*CUDA_RULES, *LIBRARY_RULES, *NVIDIA_DRIVER, *BACKEND_RULES, *OTHER_SPELLINGS, *GIST_RULES)
+_WORDINGS = [rule for rule in RULES if rule.evidence is not Evidence.GIST]
+_GISTS = [rule for rule in RULES if rule.evidence is Evidence.GIST]
 BLOCK_SIZE = 1 << 18
 # A longer line is read in overlapping pieces, each behind the line's head, which says what sort it is.
 _PIECE, _OVERLAP, _HEAD = 4000, 500, 100
@@ -109,10 +111,14 @@ class _Reader:
 
     def read(self, lines: list[str]) -> Iterator[tuple[int, LineMatch]]:
         lower = "\n".join(lines).lower()
-        found = self._built_in(lines, lower) | self._custom(lines)
+        shapes = _shapes(lower)
+        distinct = set(shapes)
+        self._learn(distinct)
+        self._prefixes.begin_block()
+        found = self._built_in(lines, shapes, distinct) | self._custom(lines)
         if not found:
             return
-        around = mentions.Surroundings(self._prefixes.remove(lower))
+        around = mentions.Surroundings(self._prefixes.remove(lower), b"\n".join(distinct).decode())
         for index, match in sorted(found.items()):
             error, later = match.error, around.handled.get(index)
             if (
@@ -121,7 +127,7 @@ class _Reader:
                 or (later and not outlasts_handling(error))
             ):
                 continue
-            if index in around.survived and not (match.raised or error.sticky):
+            if not (match.raised or error.sticky) and index in around.survived:
                 continue
             if "cudbg_exception_" in match.line:
                 following = lines[index + 1 : index + _CORE_DUMP_LINES]
@@ -139,10 +145,7 @@ class _Reader:
                     found[index] = match
         return found
 
-    def _built_in(self, lines: list[str], lower: str) -> dict[int, LineMatch]:
-        shapes = _shapes(lower)
-        distinct = set(shapes)
-        self._learn(distinct)
+    def _built_in(self, lines: list[str], shapes: list[bytes], distinct: set[bytes]) -> dict[int, LineMatch]:
         matched = {shape: rules for shape in distinct if (rules := self._rules[shape])}
         numeric = {
             rules: [rule.regex for rule in rules if rule.reads_digits] for rules in set(matched.values())
@@ -183,18 +186,32 @@ class _Reader:
             self._rules, self._matches, self._cached_characters = {}, {}, 0
         new = list(shapes.difference(self._rules))
         self._rules.update(dict.fromkeys(new, ()))
+        self._cached_characters += sum(map(len, new)) + 32 * len(new)
         joined = b"\n".join(new)
-        self._cached_characters += len(joined) + 32 * len(new)
-        vocabulary = b" ".join(set(joined.translate(_ONLY_LETTERS).split())).decode()
-        text = joined.decode()
-        starts = [0, *accumulate(len(shape) + 1 for shape in new)]
-        words = {word for word in _WORDS if word in vocabulary}
-        for rule in [rule for rule in RULES if rule.word in words and rule.key in text]:
-            search, position = rule.regex.search, 0
+        wordings, gists = _WORDINGS, _GISTS
+        if len(joined) > _PIECE:
+            occurs = cache(b" ".join(set(joined.translate(_ONLY_LETTERS).split())).decode().__contains__)
+            wordings, gists = (
+                [rule for rule in each if all(map(occurs, rule.words))] for each in (wordings, gists)
+            )
+        settled = self._try(wordings, new)
+        self._try(gists, [shape for shape in new if shape not in settled])
+
+    def _try(self, rules: list[Rule], shapes: list[bytes]) -> set[bytes]:
+        """Note the rules that match each shape. Returns the shapes whose error is settled."""
+        text = b"\n".join(shapes).decode()
+        starts = [0, *accumulate(len(shape) + 1 for shape in shapes)]
+        settled: set[bytes] = set()
+        for rule in [rule for rule in rules if rule.key in text]:
+            search, position, matched = rule.regex.search, 0, []
             while match := search(text, position):
-                index = bisect_right(starts, match.start()) - 1
-                self._rules[new[index]] += (rule,)
-                position = starts[index + 1]
+                index = bisect_right(starts, match.start())
+                matched.append(shapes[index - 1])
+                position = starts[index]
+            for shape in matched:
+                self._rules[shape] += (rule,)
+            settled.update(matched if rule.settles else ())
+        return settled
 
 
 def _shapes(lower: str) -> list[bytes]:
