@@ -5,6 +5,7 @@ import hashlib
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Sized
+from functools import cache
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -215,6 +216,7 @@ def _page(report: Report) -> str:
     import jinja2
     from markupsafe import Markup
 
+    plain = cache(plain_line)  # The same few words fill most of a long page.
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(PAGE),
         autoescape=True,
@@ -222,7 +224,7 @@ def _page(report: Report) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
-        finalize=lambda value: plain_line(value) if type(value) is str else value,
+        finalize=lambda value: plain(value) if type(value) is str else value,
     )
     environment.filters.update(
         counted=counted,

@@ -1,7 +1,8 @@
 """`gpuflaky report` over 1,000 runs of 10,000 tests: under ten seconds and 500 MB, and linear in the runs.
 
-Each run has its own order, as under pytest-randomly, about five incidents among 300 unstable tests, and 100
-quarantined tests. Every tenth run repeats those ten times. The history takes about 850 MB of temporary disk.
+Each run has its own order, as under pytest-randomly, about five incidents among 300 unstable tests, three
+mismatches among 300 others, ten leaks and 100 quarantined tests. Every tenth run repeats those ten times.
+The history takes about 850 MB of temporary disk.
 """
 
 import os
@@ -14,8 +15,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from report.histories import incident, machine, quarantined, run
+from report.histories import incident, machine, mismatch, quarantined, run
 
+from pytest_gpuflaky.records.model import Leak
 from pytest_gpuflaky.records.writing import store_record
 
 RUNS, TESTS, QUARANTINED = 1000, 10_000, 100
@@ -34,8 +36,17 @@ def add_runs(root, numbers):
         tests.append(quarantined(held[0], source="marker", issue="#2"))
         for nodeid in chance.sample(unstable, chance.randrange(11)):
             tests.append(incident(nodeid, chance.choice(["flaky", "race"]), chance.choice([700, 709, 719])))
-        environment = machine(f"gpu-{number % 20}", packages=packages)
-        record = run((RUNS - number) / 12, tests, chance.sample(NODEIDS, TESTS), environment=environment)
+        checkout = {"commit": f"{number // 5:040}", "branch": "main", "edited": False}
+        record = run(
+            (RUNS - number) / 12,
+            tests,
+            chance.sample(NODEIDS, TESTS),
+            environment=machine(f"gpu-{number % 20}", packages=packages, **checkout),
+            failures=[
+                mismatch(nodeid, 1 + chance.random()) for nodeid in chance.sample(NODEIDS[-600:-300], 3)
+            ],
+            leaks=[Leak(nodeid, 1 << 30) for nodeid in NODEIDS[500:510]],
+        )
         store_record(record, root / ".gpuflaky")
     entries = "".join(f'[[quarantine]]\ntest = "{nodeid}"\nissue = "#1"\n' for nodeid in held[1:])
     (root / "gpuflaky.toml").write_text("version = 1\n" + entries)
