@@ -155,7 +155,7 @@ class TestAdvice:
 
     def _rate(self, kind: Label) -> str:
         (failures, runs), shares = self.track.total(kind), self.track.shares(kind)
-        trend = f", getting {direction}" if (direction := self.track.direction()) else ""
+        trend = f", getting {direction}" if failures > 1 and (direction := self.track.direction()) else ""
         splits = [
             ", ".join(
                 f"{s.failures:,} of {s.runs:,} on {prefix}{s.value}" for s in shares[name][:MOST_SHARES]

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from datetime import date, datetime
+from datetime import date, datetime, timedelta
 from pathlib import Path
 
 from pytest_gpuflaky.quarantine.entry import Entry
@@ -32,6 +32,7 @@ from pytest_gpuflaky.report.rates import Track
 from pytest_gpuflaky.stats import wilson_interval
 
 MOST_FAILED_RUNS = 8
+LATELY = timedelta(days=7)
 NO_HISTORY = (
     "There is no history yet: no runs are recorded. Run your tests with pytest -p pytest_gpuflaky, "
     "which keeps a record of each run, or name records from CI: gpuflaky report FILE_OR_FOLDER"
@@ -80,6 +81,9 @@ def build_report(
     )
     leaks = sorted(filter(None, leaking), key=lambda leak: -leak.kept_bytes)
     to_do = [action for _, action, _ in found if action]
+    # A rare finding stands for long, but must not bury this week's.
+    lately = [run.time for run in digest.runs if digest.runs[-1].started - run.started < LATELY]
+    to_do.sort(key=lambda action: (action.last_seen or "") < lately[0])
     to_do += actions.for_machines(machines, clusters)
     to_do += (actions.for_notice(notice) for notice in notices if notice.ongoing and notice.level == "error")
     to_do += map(actions.for_leak, leaks)

@@ -31,6 +31,7 @@ from pytest_gpuflaky.report.model import (
     LABELS,
     MARKS,
     UNRETRIED,
+    Action,
     FailedRun,
     Incident,
     Period,
@@ -90,17 +91,18 @@ def _actions(report: Report) -> Iterator[Block]:
     yield Heading(["Needs action"])
     if not report.actions:
         yield Paragraph([all_clear(report)])
-    for action in report.actions[:MOST_ROWS]:
-        seen = (
-            f"({span(action.first_seen or action.last_seen, action.last_seen)})" if action.last_seen else ""
-        )
-        label = "File an issue" if action.kind == "no_issue" else "CI job"
-        link = Link(label, action.url) if is_web_link(action.url) else ""
-        detail = (
-            action.detail if action.kind == "victim" else f"{_hurt(action.tests)} {action.detail}".strip()
-        )
-        yield Item([f"{action.title}:", Code(action.subject), seen, link], detail, action.command)
-    yield from _rest(report.actions, MOST_ROWS)
+    for _, group in groupby(report.actions, lambda action: action.kind):
+        actions = list(group)
+        yield from map(_item, actions[:MOST_ROWS])
+        yield from _rest(actions, MOST_ROWS)
+
+
+def _item(action: Action) -> Item:
+    seen = f"({span(action.first_seen or action.last_seen, action.last_seen)})" if action.last_seen else ""
+    label = "File an issue" if action.kind == "no_issue" else "CI job"
+    link = Link(label, action.url) if is_web_link(action.url) else ""
+    detail = action.detail if action.kind == "victim" else f"{_hurt(action.tests)} {action.detail}".strip()
+    return Item([f"{action.title}:", Code(action.subject), seen, link], detail, action.command)
 
 
 def _quarantine(report: Report) -> Iterator[Block]:

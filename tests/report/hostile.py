@@ -7,7 +7,7 @@ from report.histories import attempt, error, incident, machine, quarantined, run
 from pytest_gpuflaky.records.model import Notice, SourceLine
 
 TEXT = (
-    '</pre></script><script>window.ran=1</script><img src=x onerror="window.ran=1">'
+    '</noscript></pre></script><script>window.ran=1</script><img src=x onerror="window.ran=1">'
     " `` ``` [go](javascript:ran=1)"
     " | **bold** ![i](https://x.example/i.png)\x1b[2J\x07\x00\x9b\u202e\r\n::error::a\n  ::stop-commands::b\n"
     "```\n# heading\n##[error]c ]]> %0A"

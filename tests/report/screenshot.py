@@ -18,14 +18,14 @@ def main():
         )
         page = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         page.goto(Path(folder, "report.html").as_uri())
-        above_the_quarantine = {
+        above_the_machines = {
             "x": 0,
             "y": 0,
             "width": 1280,
-            "height": page.locator("#quarantine").bounding_box()["y"],
+            "height": page.locator("#machines").bounding_box()["y"],
         }
         page.screenshot(
-            path=Path(__file__).parents[2] / "docs/report.png", full_page=True, clip=above_the_quarantine
+            path=Path(__file__).parents[2] / "docs/report.png", full_page=True, clip=above_the_machines
         )
 
 

@@ -323,6 +323,11 @@ def test_each_verdict_keeps_its_count():
     assert (action.first_seen, "Failed 1 of 5 runs" in action.detail) == (records[-1].started_at, True)
 
 
+def test_this_weeks_findings_come_before_older_ones():
+    old = [run(age, [incident(A, "race")], ORDER) for age in (12, 11, 10)]
+    assert actions_of([*old, run(0, [incident(B, "race")], ORDER)]) == [("race", B), ("race", A)]
+
+
 def test_a_busy_day_is_no_worse_than_a_quiet_one():
     quiet, busy = (
         [run(age, [incident(A)] * (n % 2), ORDER) for n in range(runs)] for age, runs in ((9, 2), (0, 40))

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 from click.testing import CliRunner
-from report.histories import NOW, SAVE, incident, machine, run, write_example
+from report.histories import NOW, SAVE, incident, lost, machine, run, write_example
 from report.hostile import NODEID, hostile_run
 
 from pytest_gpuflaky.cli import main
@@ -121,12 +121,15 @@ def test_the_filter_finds_names_and_verdicts_whole(visit, tmp_path):
 
 def test_the_address_keeps_the_filter_and_names_a_test(visit, example):
     page = visit(example)
+    page.fill("#filter", "bf16 H100")
+    assert names(page, "actions") == []
     page.fill("#filter", "bf16")
     page.click("nav >> text=Tests")
     page.reload()
     assert names(page, "tests") == ["test_backward[bf16]"]
     page.click("#tests a:visible")
 
+    page.wait_for_url(lambda url: "#test=" in url)
     view = visit(page.url).inner_text("body")
     for fact in ("NVIDIA A30", "NVIDIA H100", "570.86", "gpu-1", "assert_close", "CI job", "--max-miss"):
         assert fact in view
@@ -136,6 +139,9 @@ def test_the_address_keeps_the_filter_and_names_a_test(visit, example):
         page.go_back()
         playwright.expect(page.locator("#tests [data-row]:visible")).to_have_count(rows, timeout=60_000)
         assert page.input_value("#filter") == filter_text
+    page.click("#tests a")
+    page.click(".back:visible")
+    playwright.expect(page.locator("#actions")).to_be_visible(timeout=60_000)
     assert "Nothing matches" in visit(f"{example}#test=gone.py::a").inner_text("main")
 
 
@@ -163,13 +169,15 @@ def test_a_page_opened_weeks_later_says_that_it_is_old(visit, example):
 
 
 def test_all_rows_show_on_request_and_in_print(visit, tmp_path):
-    store_record(run(1, [incident(f"t.py::a{number}") for number in range(30)]), tmp_path / ".gpuflaky")
+    races = [incident(f"t.py::a{number}", "race") for number in range(30)]
+    store_record(run(1, races, notices=[lost("GPU-gpu-1")]), tmp_path / ".gpuflaky")
     page = visit(write_page(tmp_path))
-    assert (len(names(page, "actions")), len(names(page, "tests"))) == (10, 25)
+    assert (names(page, "actions")[5:], len(names(page, "tests"))) == (["host gpu-1"], 25)
     page.get_by_role("button", name="Show all").first.press("Enter")
-    assert len(names(page, "actions")) == 30
+    assert len(names(page, "actions")) == 31
     page.emulate_media(media="print")
-    assert (len(names(page, "tests")), page.locator("article:visible").count()) == (30, 30)
+    playwright.expect(page.locator("article pre:visible")).to_have_count(30, timeout=60_000)
+    assert len(names(page, "tests")) == 30
     assert "out.cpu()" in page.inner_text("#incidents")
 
 
@@ -187,15 +195,21 @@ def test_hostile_text_stays_text_and_fits_any_screen(visit, tmp_path):
     # With the page's own policy lifted, only the escaping stands in the way.
     page = visit(write_page(tmp_path), bypass_csp=True)
     page.evaluate("document.querySelectorAll('details').forEach(details => { details.open = true; })")
-    assert page.evaluate("window.ran") is None
-    assert page.locator("img, [onmouseover], a:not([href^='#'], [href^='https://'])").count() == 0
+    assert_it_is_inert(page)
     assert "<script>window.ran=1</script>" in page.inner_text("#incidents pre >> nth=1") + page.inner_text(
         "#incidents pre >> nth=0"
     )
     assert_it_fits(page)
     page.locator("#tests a", has_text=NODEID[:20]).click()
+    page.wait_for_selector("article:visible h2")
     assert "<script>window.ran=1</script>" in page.inner_text("article:visible h2")
+    assert_it_is_inert(page)
     assert_it_fits(page)
+
+
+def assert_it_is_inert(page):
+    assert page.evaluate("window.ran") is None
+    assert page.locator("img, [onmouseover], a:not([href^='#'], [href^='https://'])").count() == 0
 
 
 def assert_it_fits(page):

@@ -25,7 +25,7 @@ function setUpTheme() {
   });
 }
 
-// Returns a function that shows the section's matching rows: the first few, or all on request.
+// Returns a function that shows the section's matching rows: the first few of each group, or all.
 function setUpSection(section) {
   const first = Number(section.dataset.first);
   const more = Object.assign(document.createElement("button"), { type: "button", className: "more" });
@@ -33,15 +33,17 @@ function setUpSection(section) {
   let fits = null;
   const refresh = () => {
     const rows = all("[data-row]", section);
+    const groups = new Map();
     let matches = 0;
     for (const row of rows) {
       row.hidden = Boolean(fits) && !fits(row);
       matches += !row.hidden;
-      row.classList.toggle("beyond", !expanded && matches > first);
+      groups.set(row.dataset.group, (groups.get(row.dataset.group) ?? 0) + !row.hidden);
+      row.classList.toggle("beyond", !expanded && groups.get(row.dataset.group) > first);
     }
     one(".count", section).textContent = fits ? `${matches} of ${rows.length}` : rows.length;
     section.hidden = Boolean(fits) && matches === 0;
-    more.hidden = matches <= first;
+    more.hidden = Math.max(...groups.values()) <= first;
     more.textContent = expanded ? "Show fewer" : `Show all ${matches}`;
     return matches;
   };
@@ -74,7 +76,9 @@ function makeSearch() {
   const texts = new Map();
   for (const row of all("[data-row]")) {
     wordsIn(row.dataset.names).forEach((name) => names.add(name));
-    texts.set(row, `${row.textContent} ${row.dataset.names}`.toLowerCase());
+    // A model or driver on which a test has never failed is no reason to find it.
+    const text = row.textContent.replace(/ 0 of [\d,]+ on .+?[,;.](?= )/g, "");
+    texts.set(row, `${text} ${row.dataset.names}`.toLowerCase());
   }
   const testFor = (word) => {
     if (verdicts.has(word)) return (row) => wordsIn(row.dataset.verdicts).includes(word);
@@ -88,12 +92,19 @@ function makeSearch() {
   };
 }
 
+function unpack(view) {
+  const packed = one("noscript", view);
+  if (packed) view.innerHTML = packed.textContent;
+  return view;
+}
+
 // The address is #q=WORDS for a filter, and #test=NODEID for a test's own view.
 function setUpFilter(filter) {
   const sections = all("section[data-first]").map(setUpSection);
   const search = makeSearch();
   const note = one("#filtered");
   const title = document.title;
+  const filterAddress = () => `#${filter.value.trim() ? new URLSearchParams({ q: filter.value }) : ""}`;
   const apply = () => {
     const fits = search(filter.value);
     const matches = sections.reduce((total, show) => total + show(fits), 0);
@@ -103,7 +114,7 @@ function setUpFilter(filter) {
     root.classList.toggle("filtering", Boolean(fits));
   };
   const change = () => {
-    const address = `#${filter.value.trim() ? new URLSearchParams({ q: filter.value }) : ""}`;
+    const address = filterAddress();
     // One step in the history for each search, not for each key.
     const method = location.hash.startsWith("#q=") && address !== "#" ? "replaceState" : "pushState";
     ifAllowed(() => history[method](null, "", address));
@@ -115,7 +126,7 @@ function setUpFilter(filter) {
     document.title = view ? `${address.get("test")} - ${title}` : title;
     // A test that this report lacks is looked for instead.
     if (!view) filter.value = address.get("q") ?? address.get("test") ?? "";
-    if (view) one(".back", view).hash = filter.value ? `${new URLSearchParams({ q: filter.value })}` : "";
+    if (view) one(".back", unpack(view)).href = filterAddress();
     apply();
   };
   filter.addEventListener("input", change);
@@ -185,6 +196,9 @@ function warnIfStale(note) {
 function setUpPrinting() {
   let closed = [];
   const setOpen = (open) => closed.forEach((details) => { details.open = open; });
+  const unpackAll = () => all("article").forEach(unpack);
+  matchMedia("print").addEventListener("change", unpackAll);
+  addEventListener("beforeprint", unpackAll);
   addEventListener("beforeprint", () => { closed = all("details:not([open])"); setOpen(true); });
   addEventListener("afterprint", () => setOpen(false));
 }
