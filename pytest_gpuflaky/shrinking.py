@@ -5,8 +5,10 @@ misses seen so far call for. A lucky pass can only add an innocent test, which t
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
 
+Test = TypeVar("Test", bound=Hashable)
 Tests = tuple[str, ...]
 
 SEARCH_RISK = 0.1
@@ -14,18 +16,20 @@ FINAL_RISK = 0.001
 MAX_REPEATS = 30
 
 
-class Shrinker:
-    def __init__(self, order: Tests, breaks: Callable[[Tests], bool], known_results: list[bool]) -> None:
+class Shrinker(Generic[Test]):
+    def __init__(
+        self, order: tuple[Test, ...], breaks: Callable[[tuple[Test, ...]], bool], known_results: list[bool]
+    ) -> None:
         """`breaks` runs some tests and then the victim; `known_results` is what it gave for `order`."""
         self.smallest = order
         """The smallest list that has broken the victim so far."""
         self._breaks = breaks
         self._results = {order: list(known_results)}
 
-    def shrink(self, suspect: str | None = None) -> Tests:
+    def shrink(self, suspect: Test | None = None) -> tuple[Test, ...]:
         if suspect is not None:
             self._fails((suspect,))
-        candidates, needed = self.smallest[:], Tests()
+        candidates, needed = self.smallest[:], self.smallest[:0]
         while candidates:
             last = self._last_needed(candidates, needed)
             candidates, needed = candidates[:last], (candidates[last], *needed)
@@ -36,7 +40,7 @@ class Shrinker:
         self._drop_innocents()
         return self.smallest
 
-    def _last_needed(self, candidates: Tests, needed: Tests) -> int:
+    def _last_needed(self, candidates: tuple[Test, ...], needed: tuple[Test, ...]) -> int:
         """The index that ends the shortest start of `candidates` to fail together with `needed`."""
         passing, failing = 0, len(candidates)
         while failing - passing > 1:
@@ -58,7 +62,7 @@ class Shrinker:
             if len(self.smallest) > 1:
                 self._fails(tuple(other for other in self.smallest if other != test), FINAL_RISK)
 
-    def _fails(self, tests: Tests, risk: float = SEARCH_RISK) -> bool:
+    def _fails(self, tests: tuple[Test, ...], risk: float = SEARCH_RISK) -> bool:
         results = self._results.setdefault(tests, [])
         repeats = self._repeats(risk)
         while not any(results) and len(results) < repeats:

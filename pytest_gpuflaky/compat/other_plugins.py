@@ -2,11 +2,12 @@
 
 import contextlib
 import copy
+import os
 import pickle
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -109,3 +110,16 @@ def after_fork(config: pytest.Config) -> None:
 
         with contextlib.suppress(OSError):
             config.failures_db.sock.recv(1 << 16, socket.MSG_DONTWAIT)  # type: ignore[attr-defined]
+
+
+def has_failed_checks(excinfo: pytest.ExceptionInfo[BaseException] | None) -> bool:
+    """Whether a soft assertion of pytest-check or pytest-assume failed before this exception."""
+    if excinfo is None:
+        return False
+    log = sys.modules.get("pytest_check.check_log")
+    return excinfo.typename == "FailedAssumption" or bool(log and log.get_failures())
+
+
+def raw_environment() -> Mapping[Any, Any]:
+    """`os.environ` undecoded, which is a hundred times quicker to compare."""
+    return getattr(os.environ, "_data", os.environ)

@@ -11,7 +11,7 @@ import sys
 import time
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -21,6 +21,7 @@ import pytest
 PYTEST_9 = pytest.version_tuple >= (9,)
 # What a restart or a verdict needs, by owner. Observing needs none of it.
 _NEEDED = {
+    "pluggy:PluginManager.__init__": "_inner_hookexec",
     "_pytest.unittest:TestCaseFunction": "_excinfo",
     "_pytest.runner:": "call_and_report runtestprotocol",
     "_pytest.runner:SetupState": "teardown_exact",
@@ -233,10 +234,11 @@ def finalise_own_fixtures(item: pytest.Item) -> None:
     item.session._setupstate.teardown_exact(item.parent)  # type: ignore[arg-type]
 
 
-def finalise_everything(item: pytest.Item) -> pytest.CallInfo[None]:
+def finalise_within(item: pytest.Item, scope: Any) -> pytest.CallInfo[None]:
+    """Finalise the fixtures of whatever is narrower than that node; with None, all of them."""
     capture = item.config.pluginmanager.get_plugin("capturemanager")
     with capture.item_capture("teardown", item) if capture else contextlib.nullcontext():
-        return pytest.CallInfo.from_call(lambda: item.session._setupstate.teardown_exact(None), "teardown")
+        return pytest.CallInfo.from_call(lambda: item.session._setupstate.teardown_exact(scope), "teardown")
 
 
 def unreported_exceptions(item: pytest.Item) -> list[BaseException]:
@@ -258,6 +260,23 @@ def fixture_replaced(fixturedef: Any, function: object) -> Iterator[None]:
         yield
     finally:
         fixturedef.func = original
+
+
+@contextlib.contextmanager
+def heard_only_by(config: pytest.Config, listener: object, hooks: Sequence[str]) -> Iterator[None]:
+    """Keep these hooks from every other plugin."""
+    manager: Any = config.pluginmanager
+    call = manager._inner_hookexec
+
+    def filtered(name: str, methods: Sequence[Any], arguments: Any, first_only: bool) -> Any:
+        heard = [each for each in methods if each.plugin is listener] if name in hooks else methods
+        return call(name, heard, arguments, first_only)
+
+    manager._inner_hookexec = filtered
+    try:
+        yield
+    finally:
+        manager._inner_hookexec = call
 
 
 def is_xdist_controller(config: pytest.Config) -> bool:

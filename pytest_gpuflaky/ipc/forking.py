@@ -11,10 +11,10 @@ import threading
 import warnings
 from collections.abc import Collection
 
-from pytest_gpuflaky.gpu.probe import driver_started
+from pytest_gpuflaky.gpu.accelerator import accelerator
 from pytest_gpuflaky.ipc import process_tree
 from pytest_gpuflaky.ipc.link import Link
-from pytest_gpuflaky.ipc.messages import Job, TemplateKind
+from pytest_gpuflaky.ipc.messages import RELAYED_SIGNALS, Job, TemplateKind
 
 THREADS_HAZARD = "native threads are running"
 HEAVY = frozenset(
@@ -115,7 +115,7 @@ def thaw() -> None:
 def serve(link: Link) -> Job:
     """Returns only in a new test process."""
     # The terminal signals the whole group, and the run still needs a process to write its summary.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED_SIGNALS)
     # Ignoring it would discard the exit status of each test process.
     if ignored := signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -180,7 +180,7 @@ def fork_hazard(shared_files: Collection[FileId], idle_threads: int = 0) -> str 
     """What makes a fork unsafe now, native threads aside. `shared_files` are the open files that do not."""
     if not process_tree.AVAILABLE or not os.path.isdir("/proc/self/task"):
         return "this system cannot show that a fork is safe"
-    if driver_started():
+    if accelerator().driver_started():
         return "CUDA has started"
     if max(threading.active_count(), len(sys._current_frames())) > 1 + idle_threads:
         return "other threads are running"

@@ -9,7 +9,9 @@ from mmap import ALLOCATIONGRANULARITY, mmap
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest, RunState
+from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest, Ran, RunState
+from pytest_gpuflaky.ipc.output import LogMarks
+from pytest_gpuflaky.ladder import EarlierTest
 
 _HEADER = struct.Struct("<BiQ")
 _UNWRITTEN = 0
@@ -28,6 +30,8 @@ class Kind(IntEnum):
     RESULT = 6
     """One whole run of a test that is not done yet."""
     STATE = 7
+    RAN = 8
+    LOG_MARKS = 9
 
 
 class Entry(NamedTuple):
@@ -47,6 +51,10 @@ class JournalWriter:
         self._window: Any = None
         self._window_offset = self._file.seek(0, os.SEEK_END)
         self._used = self._room = 0
+
+    @property
+    def size(self) -> int:
+        return self._window_offset + self._used
 
     def append(self, kind: int, index: int, payload: bytes) -> None:
         data = _HEADER.pack(_UNWRITTEN, index, len(payload)) + payload
@@ -122,10 +130,13 @@ class JournalReader:
         self.pending: PendingTest | None = None
         """What the latest process said about a test that it did not finish."""
         self.so_far: AttemptResult | None = None
+        self.ran: list[Ran] = []
+        """By the latest process."""
+        self.log_marks: LogMarks = {}
 
     def catch_up(self, last_test: int = -1) -> None:
         """Read what the process that has just ended wrote."""
-        self.commits, self.pending, self.so_far = 0, None, None
+        self.commits, self.pending, self.so_far, self.ran = 0, None, None, []
         with self._path.open("r+b") as file:
             for entry in entries(file, self.size):
                 self.size = entry.end
@@ -150,13 +161,20 @@ class JournalReader:
     def _note(self, entry: Entry, value: Any) -> None:
         if entry.kind == Kind.STATE:
             self.state.add(value)
-            return
+        elif entry.kind == Kind.RAN:
+            self.ran.append(Ran(entry.test, value[0] and EarlierTest(*value[0]), value[1]))
+        elif entry.kind == Kind.LOG_MARKS:
+            self.log_marks.update(value)
+        else:
+            self._note_about_test(entry, value)
+
+    def _note_about_test(self, entry: Entry, value: Any) -> None:
         if self.pending is None or self.pending.index != entry.test:
             self.pending, self.so_far = PendingTest(entry.test), None
         if entry.kind == Kind.POLICY:
             self.pending.policy = value
         elif entry.kind == Kind.COMPANIONS:
-            self.pending.companions = value
+            self.pending.companions, self.pending.finalising = value
         elif entry.kind == Kind.SO_FAR:
             self.so_far = value
         else:

@@ -1,5 +1,6 @@
 """What the supervisor and the test processes tell each other."""
 
+import math
 import os
 import signal
 import sys
@@ -9,15 +10,24 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from pytest_gpuflaky.gpu.blocking import BLOCKING_VARIABLES
+from pytest_gpuflaky.gpu.memory import Reading
+from pytest_gpuflaky.gpu.model import Environment
+from pytest_gpuflaky.gpu.probe import CardUsage
 from pytest_gpuflaky.ipc.link import Link
-from pytest_gpuflaky.ladder import Experience, Judgement, Policy, Stop
-from pytest_gpuflaky.records.model import Attempt, Notice, Rung
+from pytest_gpuflaky.ladder import EarlierTest, Experience, Judgement, Policy, Stop
+from pytest_gpuflaky.records.model import Attempt, Leak, Notice, Rung
 from pytest_gpuflaky.settings import Settings
 
 JOB_VARIABLE = "_GPUFLAKY_JOB"
 """Tells a spawned process where to ask for its job. The process removes it at once."""
 STACK_SIGNAL: int | None = signal.SIGRTMIN + 7 if sys.platform == "linux" else None
 """Makes a test process write its stacks, even while a kernel holds the GIL."""
+RELAYED_SIGNALS = tuple(
+    getattr(signal, f"SIG{name}")
+    for name in ("INT", "TERM", "HUP", "QUIT", "ABRT", "USR1", "USR2", "ALRM", "XCPU")
+    if hasattr(signal, f"SIG{name}")
+)
+"""Those that are meant for the tests, whichever process of the run they are sent to."""
 
 
 class Role(Enum):
@@ -39,6 +49,13 @@ class TemplateKind(NamedTuple):
     """Whether its processes have blocking launches added, or None if each can still choose."""
 
 
+class Worker(NamedTuple):
+    """One of xdist's."""
+
+    name: str
+    has_peers: bool
+
+
 @dataclass(frozen=True)
 class Plan:
     """How to start the run's test processes."""
@@ -54,7 +71,7 @@ class Plan:
     arguments: Any = None
     """What `command` needs, where it is one of our own entry points."""
     verbose: bool = False
-    xdist: bool = False
+    worker: Worker | None = None
     journal_copy: str | None = None
     """Where to leave the journal, for a program that called `pytest.main()`."""
 
@@ -66,6 +83,31 @@ class SelectedTest(NamedTuple):
     """Ids can be duplicated."""
     parameters: str
     path: str
+
+
+class Ran(NamedTuple):
+    """A test that this process has run to its end."""
+
+    position: int
+    earlier: EarlierTest | None
+    """None for one that is never replayed, since it is red or none of its code ran."""
+    memory: Reading | None
+
+
+class Conclusion(NamedTuple):
+    """What the process that ran the last tests adds to the record."""
+
+    environment: Environment
+    notices: list[Notice]
+    leaks: list[Leak]
+    collected: int = 0
+
+
+class MemoryEvidence(NamedTuple):
+    ready: tuple[CardUsage, ...] = ()
+    """What a retry held once its wide fixtures were set up."""
+    at_failure: tuple[CardUsage, ...] = ()
+    at_end: tuple[CardUsage, ...] = ()
 
 
 class AttemptResult(NamedTuple):
@@ -81,6 +123,13 @@ class AttemptResult(NamedTuple):
     cards: tuple[str, ...] = ()
     reruns: bytes = b""
     """The reports of earlier failures that a rerun plugin had already retried."""
+    cut_short: str | None = None
+    """The node id of the widest scope in which a fixture's teardown could not run to its end."""
+    memory: MemoryEvidence | None = None
+
+
+def never_ran(why: str, details: str = "") -> AttemptResult:
+    return AttemptResult(Attempt("failed", False, ending="never_ran", message=why, traceback=details))
 
 
 @dataclass
@@ -92,7 +141,33 @@ class PendingTest:
     results: list[AttemptResult] = field(default_factory=list)
     companions: list[int] = field(default_factory=list)
     """The tests that had set up the wider fixtures which this one finalised."""
+    finalising: str | None = None
+    """The scope of the last of those fixtures."""
     judgement: Judgement = field(default_factory=lambda: Judgement(None))
+    leaks: list[tuple[int, int]] = field(default_factory=list)
+    """The positions of the tests that kept the memory which it lacked, each with its bytes."""
+    in_place: bool = False
+    """Whether the successor is to run it again."""
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        return [result.attempt for result in self.results]
+
+    @property
+    def printed_error(self) -> str | None:
+        """The name of the error that only its output showed, and that a passing retry must not print."""
+        errors = (
+            each.error for each in self.attempts if each.found_in == "output" and each.outcome == "failed"
+        )
+        return next((error.name for error in errors if error), None)
+
+
+class Replay(NamedTuple):
+    """Earlier tests to run again, unheard, so that a new process has their state."""
+
+    tests: tuple[EarlierTest, ...] = ()
+    seconds: float = math.inf
+    """After this long, the rest are left out."""
 
 
 class Resume(NamedTuple):
@@ -108,6 +183,9 @@ class Resume(NamedTuple):
     lost_because: str = ""
     """If set, collection is given up for this reason."""
     stop: Stop | None = None
+    replay: Replay = Replay()
+    queued: tuple[int, ...] = ()
+    """Under xdist, the first tests in the worker's queue."""
 
 
 @dataclass(frozen=True)
@@ -117,6 +195,13 @@ class Retry:
     companions: list[int]
     narrow: bool
     """Whether to build only the items that it needs. Every module is imported either way."""
+    printed_error: str | None = None
+    replay: Replay = field(default_factory=Replay)
+
+    @property
+    def positions(self) -> list[int]:
+        """Of every test that it needs."""
+        return [*(test.position for test in self.replay.tests), *self.companions, self.index]
 
 
 @dataclass
@@ -134,8 +219,14 @@ class RunState:
     suite_properties: list[tuple[str, str]] = field(default_factory=list)
     failures: int = 0
     """The session's count, which a hook can raise with no report."""
-    errors: list[str] = field(default_factory=list)
-    """Failures that belong to no test."""
+    notices: list[Notice] = field(default_factory=list)
+    added: list[SelectedTest] = field(default_factory=list)
+    """What the suite added to `session.items` as it ran. Their positions follow the selection's."""
+    cards_in_collection: int = 0
+    cards: int = 0
+    """How many CUDA has shown a process of this run."""
+    lacked_gpu: bool = False
+    """Whether a test has failed on a machine with no usable one."""
     coverage_file: str = ""
     dependencies: dict[int, dict[str, str]] = field(default_factory=dict)
     """For pytest-dependency: each phase's outcome, by the test's position."""
@@ -160,6 +251,7 @@ class Job:
     """Counts the run's processes from 0."""
     workspace: str
     address: str
+    supervisor_pid: int
     task: Resume | Retry | None = None
     experience: Experience = field(default_factory=Experience)
     state: RunState = field(default_factory=RunState)

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import math
 import os
+import re
 import signal
 import sys
 import time
@@ -12,7 +13,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 AVAILABLE = sys.platform == "linux"
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _PR_SET_PTRACER = 1, 36, 0x59616D61
 _GPU_LIBRARIES = (b"libcuda.so", b"libamdhip64", b"libascendcl", b"libze_loader")
 # The driver can keep a killed process for ever. The next one then says why it cannot have the card.
 _DEATH_SECONDS = 30
@@ -24,6 +25,21 @@ def adopt_orphans() -> None:
 
 def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+
+
+def admit_tracers_of(pid: int) -> None:
+    """Under Yama, py-spy may otherwise read only its own descendants."""
+    ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)
+
+
+def handles(pid: int, number: int) -> bool:
+    """Whether the process catches or ignores a signal."""
+    with contextlib.suppress(OSError):
+        masks = re.findall(
+            r"Sig(?:Cgt|Ign):\s*(\w+)", Path(f"/proc/{pid}/status").read_text(errors="replace")
+        )
+        return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+    return False
 
 
 def flush_c_streams() -> None:

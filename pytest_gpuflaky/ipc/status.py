@@ -5,19 +5,36 @@ import mmap
 from enum import IntEnum
 from pathlib import Path
 
+_FIELDS = (
+    *(
+        "phase",
+        "index",
+        "begun",
+        "runs",
+        "column",
+        "blocking",
+        "capturing",
+        "debugging",
+        "journal_failed",
+        "stop",
+    ),
+    *("retrying", "failing", "replayed", "replay_milliseconds", "stdout_offset", "stderr_offset"),
+)
+
 
 class Phase(IntEnum):
     STARTING = 0
     COLLECTING = 1
-    REPORTING = 2
+    REPLAYING = 2
+    REPORTING = 3
     """In the test loop, but in no test's own code."""
-    SETUP = 3
-    CALL = 4
-    TEARDOWN = 5
-    LEAVING = 6
+    SETUP = 4
+    CALL = 5
+    TEARDOWN = 6
+    LEAVING = 7
     """It has handed its test over, and is only cleaning up."""
-    FINISHING = 7
-    FINISHED = 8
+    FINISHING = 8
+    FINISHED = 9
 
 
 class SharedStatus(ctypes.Structure):
@@ -38,13 +55,22 @@ class SharedStatus(ctypes.Structure):
     stop: int
     """Set by the supervisor."""
 
-    _fields_ = tuple(
-        (name, ctypes.c_int32)
-        for name in "phase index begun runs column blocking capturing debugging journal_failed stop".split()  # noqa: SIM905
-    )
+    retrying: int
+    """Whether the current run is a retry in place."""
+    failing: int
+    """Whether the test that it hands over has failed."""
+    replayed: int
+    """How many tests have ended in the replay as they first did. -1 if it was left to the next process."""
+    replay_milliseconds: int
+    stdout_offset: int
+    stderr_offset: int
+    """Where the current test's output begins, in streams that are regular files."""
+
+    _fields_ = tuple((name, ctypes.c_int64) for name in _FIELDS)
 
     def reset(self) -> None:
-        self.phase = self.begun = self.runs = self.blocking = self.capturing = self.debugging = self.stop = 0
+        for name in set(_FIELDS) - {"index", "column", "journal_failed"}:
+            setattr(self, name, 0)
 
 
 def create_status(path: Path) -> None:

@@ -2,12 +2,15 @@
 
 import contextlib
 import os
+import pickle
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
-from pytest_gpuflaky.ipc.status import create_status
+from pytest_gpuflaky.ipc.messages import SelectedTest, Worker
+from pytest_gpuflaky.ipc.output import Source, read_since
+from pytest_gpuflaky.ipc.status import SharedStatus, create_status
 
 _PREFIX = "gpuflaky-run-"
 
@@ -16,15 +19,17 @@ class Workspace:
     def __init__(self, folder: str) -> None:
         self.folder = Path(folder)
         self.journal = self.folder / "journal"
-        self.status = self.folder / "slot"
+        self.status = self.folder / "status"
         self.selection = self.folder / "selection"
         self.stdout = self.folder / "stdout"
         self.stderr = self.folder / "stderr"
         self.start_up = (self.folder / "start-up-stdout", self.folder / "start-up-stderr")
-        self.uncaptured = self.folder / "uncaptured"
-        self.outputs = (*self.start_up, self.stdout, self.stderr, self.uncaptured)
+        self.streams = (self.folder / "stream-1", self.folder / "stream-2")
+        """Where to read what pytest does not capture: a link to the real file, or a copy of what went by."""
+        self.pipes = (self.folder / "pipe-1", self.folder / "pipe-2")
         self.stacks = self.folder / "stacks"
-        self.pipe = self.folder / "pipe"
+        self.captures = (*self.start_up, self.stdout, self.stderr)
+        self._held: dict[Path, int] = {}
 
     @classmethod
     def create(cls) -> "Workspace":
@@ -60,10 +65,44 @@ class Workspace:
     def all_coverage(self) -> list[Path]:
         return sorted(self.folder.glob("coverage-*"))
 
+    def hold_all(self) -> None:
+        for path in (self.journal, self.status, self.selection, self.stacks, *self.captures):
+            self.hold(path, os.open(path, os.O_RDONLY | os.O_CREAT, 0o600))
+
+    def hold(self, path: Path, descriptor: int) -> None:
+        """Keep a file within reach of `mend`."""
+        self._held[path] = descriptor
+
+    def mend(self) -> None:
+        """A test may empty the temporary folder. The files live on while they are open, so link to those."""
+        for path, descriptor in self._held.items():
+            if not os.path.lexists(path) and os.path.isdir("/proc/self/fd"):
+                with contextlib.suppress(OSError):
+                    self.folder.mkdir(0o700, parents=True, exist_ok=True)
+                    path.symlink_to(f"/proc/{os.getpid()}/fd/{descriptor}")
+
     def clear_output(self) -> None:
-        for path in (*self.outputs, self.stacks):
+        for path in (*self.captures, self.stacks):
             with contextlib.suppress(FileNotFoundError):
                 os.truncate(path, 0)
+
+    def read_selection(self) -> list[SelectedTest]:
+        try:
+            return list(map(SelectedTest._make, pickle.loads(self.selection.read_bytes())))
+        except (FileNotFoundError, EOFError, pickle.UnpicklingError):
+            return []  # The first process died in collection.
+
+    def read_streams(self, status: SharedStatus, worker: Worker | None) -> list[Source]:
+        """What has reached the real streams during the current test."""
+        offsets = (status.stdout_offset, status.stderr_offset)
+        return [
+            Source(text, shared=bool(worker and worker.has_peers and self.is_real_file(path)))
+            for path, offset in zip(self.streams, offsets, strict=True)
+            if offset >= 0 and (text := read_since(path, offset))
+        ]
+
+    def is_real_file(self, stream: Path) -> bool:
+        return stream.is_symlink() and os.readlink(stream).endswith(("/fd/1", "/fd/2"))
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -22,6 +22,7 @@ MARKERS = (
     "skip, linking the issue; with max_miss, run and excuse small numerical misses",
     "gpu_flaky(retries=None, raises=None, launch_blocking=True): change how this test is retried",
     "gpu_isolated: this test ruins its CUDA context on purpose, so give it a process of its own",
+    "gpu_no_replay: never run this test again to put its state back after a restart",
 )
 _ACTIVATION: pytest.StashKey[Activation] = pytest.StashKey()
 _ENVIRON: pytest.StashKey[dict[str, str]] = pytest.StashKey()

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import builtins
-import linecache
-import traceback
-from collections.abc import Iterator
-from pathlib import Path
+import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal
 
 import pytest
 
 from pytest_gpuflaky import errors
-from pytest_gpuflaky.records.model import Attempt, Evidence, SourceLine, project_path
+from pytest_gpuflaky.ipc.messages import MemoryEvidence
+from pytest_gpuflaky.ipc.output import Source, bounded, quote
+from pytest_gpuflaky.ladder import SHARED_OUTPUT
+from pytest_gpuflaky.plugin.exceptions import blamed_line, failure_behind, leaves_of
+from pytest_gpuflaky.records.model import Attempt, Evidence, SourceLine
 
 if TYPE_CHECKING:
     from pytest_gpuflaky.errors.model import GpuError
     from pytest_gpuflaky.gpu.probe import Ruin
     from pytest_gpuflaky.plugin.markers import Rules
+    from pytest_gpuflaky.plugin.observing import ObservingProcess
 
 _CONTEXT_DESTROYED = 709
-_RUNNER_MODULES = ("_pytest.", "pluggy.", "pytest_", "unittest.")
-_FRAMES = 40
 _MESSAGE_CHARACTERS = 1000
 _TRACEBACK_CHARACTERS = 20_000
 
@@ -48,15 +48,40 @@ class AttemptEvidence:
     own_teardown_failed = False
     leaving = False
     fixture: str | None = None
+    cut_short: str | None = None
     known_broken: KnownBrokenFixture | None = None
+    memory = MemoryEvidence()
+    _quoted: errors.Quotation | None = None
     _message = ""
     _traceback = ""
     _miss: float | None = None
+    _phase: Literal["setup", "call", "teardown"] = "call"
     _blamed: SourceLine | None = None
 
-    def __init__(self, item: pytest.Item, rules: Rules) -> None:
-        self.item, self.rules = item, rules
+    def __init__(self, item: pytest.Item, rules: Rules, process: ObservingProcess) -> None:
+        self.item, self.rules, self._process = item, rules, process
         self.reports: list[pytest.TestReport] = []
+
+    @property
+    def _patterns(self) -> tuple[str, ...]:
+        return self._process.settings.patterns
+
+    @property
+    def _mask(self) -> Callable[[str], str]:
+        """With the variables as they are now, which a fixture is about to take back."""
+        from pytest_gpuflaky.records.redaction import Redactor
+
+        return Redactor(self._process.environ, os.environ).text
+
+    @property
+    def spoiled(self) -> bool:
+        """Whether the tests after this one need a new process, or at least new fixtures."""
+        error = None if self.known_broken else self.error
+        if error is None or self.ruined:
+            return self.ruined
+        if self.found_in == "output":  # A server may have died of it, or live on with a ruined context.
+            return self.failed and (error.sticky or error.category in ("fault", "hardware"))
+        return errors.spoils_process(error)
 
     @property
     def ruined(self) -> bool:
@@ -74,74 +99,109 @@ class AttemptEvidence:
             and getattr(self.error, "code", 0) == _CONTEXT_DESTROYED
         )
 
-    def take_skip(self, exception: BaseException | None, patterns: tuple[str, ...], subtest: bool) -> None:
+    def take_skip(self, exception: BaseException | None, subtest: bool) -> None:
         self.skipped |= not subtest
         if exception is not None and (
             exception.__context__ or not isinstance(exception, pytest.skip.Exception)
         ):
-            self._note(errors.classify(exception, patterns), "exception")
+            self._note(errors.classify(exception, self._patterns, mask=self._mask), "exception")
 
     def take_failure(
         self,
         report: pytest.TestReport,
         exception: BaseException | None,
-        patterns: tuple[str, ...],
         excusable: bool = True,
-    ) -> None:
-        """`excusable`: the failure is this test's own, so its quarantine may cover it."""
+        soft_failure: bool = False,
+    ) -> bool:
+        """Returns False for a teardown that failed only because the context was ruined.
+
+        `excusable`: the failure is this test's own, so its quarantine may cover it.
+        `soft_failure`: a check has failed too, which raised nothing.
+        """
         if isinstance(exception, KnownBrokenFixture):
             self.known_broken = exception
             self._note(exception.attempt.error, "exception")
             self._fail(report, exception.attempt.message, exception.attempt.blamed, exception.attempt.error)
-            return
-        leaves = list(_leaves(exception))
-        found = [errors.classify(leaf, patterns) for leaf in leaves]
-        error = errors.root_cause(found)
-        plain = [leaf for leaf, each in zip(leaves, found, strict=True) if len(leaves) > 1 and each is None]
-        found_in: Evidence = "exception"
-        if error is None:
-            error, found_in = errors.classify_output(_output_of(report), patterns), "output"
-            plain = plain if error else leaves
-        ordinary = not leaves or any(not isinstance(leaf, self.rules.raises) for leaf in plain)
+            return True
+        leaves, patterns, mask = list(leaves_of(exception)), self._patterns, self._mask
+        found = {id(leaf): errors.classify(leaf, patterns, mask=mask) for leaf in leaves}
+        error = errors.root_cause(found.values())
+        plain = [leaf for leaf in leaves if len(leaves) > 1 and found[id(leaf)] is None]
+        plain += filter(None, (failure_behind(leaf, patterns) for leaf in leaves if found[id(leaf)]))
+        quoted = None if error else quote(self._sources(report), patterns, mask)
+        if error is None and (quoted is None or quoted.speaker == SHARED_OUTPUT):
+            plain = leaves
+        ordinary = (
+            soft_failure or not leaves or any(not isinstance(leaf, self.rules.raises) for leaf in plain)
+        )
         if report.when == "teardown" and self.ruined and not (ordinary or self.own_teardown_failed):
             # Any cleanup that touches a ruined context fails, which says nothing new.
             report.outcome, report.longrepr = "passed", None
-            return
-        self._note(error, found_in)
+            return False
+        self._note(error, "exception")
+        self._note_quotation(quoted)
         self.ordinary |= ordinary
         self.matches_raises |= any(isinstance(leaf, self.rules.raises) for leaf in leaves)
-        blamed = _blamed_line(exception, self.item)
-        miss = _worst_miss(leaves) if error is None else None
+        miss = None if error or quoted or soft_failure else _worst_miss(leaves)
         text = _traceback(leaves[0] if len(leaves) == 1 else exception) if exception else report.longreprtext
-        self._fail(
-            report, _summary(exception, report), blamed, None if plain else error, text, excusable, miss
-        )
+        cause = None if plain or soft_failure else error or (quoted and quoted.error)
+        blamed = blamed_line(exception, self.item)
+        self._fail(report, mask(_summary(exception, report)), blamed, cause, mask(text), excusable, miss)
+        return True
 
-    def take_unreported(self, exceptions: list[BaseException], patterns: tuple[str, ...]) -> None:
+    def take_output(self, report: pytest.TestReport, wanted: str | None) -> None:
+        """An error that failed nothing. `wanted` names the one that an earlier attempt was excused for."""
+        sources = [source for source in self._sources(report) if wanted or not source.shared]
+        if sources:
+            self._note_quotation(quote(sources, self._patterns, self._mask))
+        for source in sources if wanted and self.error else ():
+            printed = errors.errors_in_output(source.text, self._patterns, mask=self._mask)
+            self.error = next((each for each in printed if each.name == wanted), self.error)
+
+    def _sources(self, report: pytest.TestReport) -> list[Source]:
+        captured = ("Captured stdout", "Captured stderr")
+        texts = [bounded(text) for title, text in report.sections if title.startswith(captured)]
+        return [*map(Source, texts), *self._process.uncaptured_output()]
+
+    def _note_quotation(self, quoted: errors.Quotation | None) -> None:
+        if quoted is not None:
+            self._quoted = self._quoted or quoted
+            self._note(quoted.error, "output")
+
+    def take_unreported(self, exceptions: list[BaseException]) -> None:
         failure = next((report for report in self.reports if report.failed), None)
         for each in exceptions:
             if (
                 failure
                 and not isinstance(each, self.rules.raises)
-                and errors.classify(each, patterns) is None
+                and errors.classify(each, self._patterns) is None
             ):
                 self.ordinary = True
                 failure.sections.append(("It also failed with", _traceback(each)))
 
-    def take_ruin(self, ruin: Ruin, report: pytest.TestReport, may_pass: bool) -> None:
-        """`may_pass`: blocking launches were in force, so the test has seen the error and caught it."""
+    def take_ruin(self, ruin: Ruin, report: pytest.TestReport, may_pass: bool, reason: str = "") -> None:
+        """`may_pass`: blocking launches were in force, so the test has seen the error and caught it.
+
+        `reason` is a `pytest_gpuflaky_probe` hook's, if that found it.
+        """
         self.ruin = ruin
         if self.rules.isolated:
             return
-        error = errors.error_from_code(ruin.code)
+        error = _fault(self._mask(reason)) if reason else errors.error_from_code(ruin.code)
         self._note(error, "probe")
         self.skipped |= hasattr(report, "wasxfail")  # Its marker expects it to go wrong.
         if report.passed and not (self.failed or self.skipped or may_pass):
             part = "test" if report.when == "call" else "test's teardown"
-            message = f"The {part} returned normally, but left its CUDA context ruined: {error.label}."
+            harm = (
+                f"its process spoiled: {error.message}"
+                if reason
+                else f"its CUDA context ruined: {error.label}"
+            )
+            message = f"The {part} returned normally, but left {harm}."
             report.outcome = "failed"
             report.longrepr = (
-                f"{message}\nA kernel faulted after its launch had returned, or the error was caught."
+                message
+                + "\nA kernel faulted after its launch had returned, or the error was caught." * (not reason)
             )
             self.found_in = "probe"
             self._fail(report, message, None, error)
@@ -163,6 +223,9 @@ class AttemptEvidence:
             traceback=self._traceback[-_TRACEBACK_CHARACTERS:],
             blamed=self._blamed,
             miss=self._miss,
+            phase=self._phase,
+            speaker=self._quoted and self._quoted.speaker,
+            quotation=self._quoted.text if self._quoted else "",
             gpu=self.ruin.uuid if self.ruin else None,
         )
 
@@ -185,6 +248,7 @@ class AttemptEvidence:
         if not self.failed:
             self.failed, self._message, self._blamed = True, message, blamed
             self._traceback, self._miss = text, miss
+            self._phase = report.when if report.when in ("setup", "teardown") else "call"
         hold = self.rules.hold
         if excusable and hold is not None and hold.excuses(error, miss):
             excuse(report, hold.skip_reason)
@@ -200,18 +264,19 @@ def is_subtest(report: pytest.TestReport) -> bool:
     return type(report).__name__.lower() == "subtestreport"
 
 
-def _leaves(exception: BaseException | None) -> Iterator[BaseException]:
-    group = getattr(builtins, "BaseExceptionGroup", ())
-    if isinstance(exception, group) or type(exception).__module__.startswith("exceptiongroup"):
-        for member in getattr(exception, "exceptions", ()):
-            yield from _leaves(member)
-    elif type(exception).__name__ == "MultipleDoctestFailures":
-        for member in getattr(exception, "failures", ()):
-            yield from _leaves(member)
-    elif type(exception).__module__ == "doctest" and hasattr(exception, "exc_info"):
-        yield from _leaves(exception.exc_info[1])  # type: ignore[union-attr]
-    elif exception is not None:
-        yield exception
+def _fault(reason: str) -> GpuError:
+    from pytest_gpuflaky.errors.model import GpuError
+    from pytest_gpuflaky.records.signatures import text_signature
+
+    line = reason.strip().partition("\n")[0][:_MESSAGE_CHARACTERS].removesuffix(".")
+    return GpuError(
+        None,
+        text_signature(line),
+        sticky=True,
+        category="fault",
+        message=line,
+        signature=text_signature(line),
+    )
 
 
 def _worst_miss(leaves: list[BaseException]) -> float | None:
@@ -221,44 +286,12 @@ def _worst_miss(leaves: list[BaseException]) -> float | None:
     return None if None in misses else max(filter(None, misses), default=None)
 
 
-def _output_of(report: pytest.TestReport) -> str:
-    ours = (f"Captured stdout {report.when}", f"Captured stderr {report.when}")
-    return "\n".join(text for title, text in report.sections if title in ours)
-
-
 def _summary(exception: BaseException | None, report: pytest.TestReport) -> str:
     crash = getattr(report.longrepr, "reprcrash", None)
     return str(crash.message if crash else report.longreprtext or type(exception).__name__).strip()
 
 
 def _traceback(exception: BaseException) -> str:
-    """In Python's own form, so that the record depends on neither `--tb` nor `--showlocals`."""
-    rest = exception.__traceback__
-    while rest and rest.tb_next and rest.tb_frame.f_globals.get("__name__", "").startswith(_RUNNER_MODULES):
-        rest = rest.tb_next
-    return "".join(traceback.format_exception(type(exception), exception, rest, limit=-_FRAMES))
+    from pytest_gpuflaky.records.signatures import traceback_text
 
-
-def _blamed_line(exception: BaseException | None, item: pytest.Item) -> SourceLine | None:
-    """The last line in a test file or conftest, or else in the project, that the error passed through."""
-    root = item.config.rootpath
-    lines: list[tuple[bool, int, SourceLine]] = []
-    for frame, number in traceback.walk_tb(_origin(exception).__traceback__) if exception else ():
-        name = frame.f_code.co_filename
-        if path := project_path(name, root):
-            in_tests = Path(name) == item.path or Path(name).name == "conftest.py"
-            lines.append(
-                (in_tests, len(lines), SourceLine(path, number, linecache.getline(name, number).strip()))
-            )
-    return max(lines)[2] if lines else None
-
-
-def _origin(exception: BaseException) -> BaseException:
-    """The GPU error itself, where a group or a wrapping exception hides it."""
-    origin = next((leaf for leaf in _leaves(exception) if errors.classify(leaf)), exception)
-    for _ in range(100):
-        behind = origin.__cause__ or origin.__context__
-        if behind is None or behind.__traceback__ is None or errors.classify(behind) is None:
-            break
-        origin = behind
-    return origin
+    return traceback_text(exception)

@@ -24,6 +24,7 @@ class Rules(NamedTuple):
     """Set for a quarantined test that runs."""
     listed: bool = False
     """Whether the record lists it even if nothing happens."""
+    replayable: bool = True
 
 
 class RuleBook:
@@ -48,6 +49,7 @@ class RuleBook:
             isolated="gpu_isolated" in marks and (hold is not None or HOLD not in item.stash),
             hold=hold,
             listed=NOTE in item.stash,
+            replayable="gpu_no_replay" not in marks,
         )
 
     def check(self, items: list[pytest.Item]) -> str | None:
@@ -67,7 +69,7 @@ class RuleBook:
 
 
 def _ours(marks: list[pytest.Mark]) -> dict[str, pytest.Mark]:
-    return {mark.name: mark for mark in marks if mark.name in ("gpu_flaky", "gpu_isolated")}
+    return {mark.name: mark for mark in marks if mark.name in ("gpu_flaky", "gpu_isolated", "gpu_no_replay")}
 
 
 def _read_flaky(mark: pytest.Mark, usual: Rules) -> Rules:

@@ -1,16 +1,21 @@
 """Who looks after the process that runs the tests."""
 
+import builtins
+import contextlib
 import os
+import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NoReturn
 
 import pytest
 
 from pytest_gpuflaky.compat.pytest_private import Console
+from pytest_gpuflaky.gpu.accelerator import accelerator
 from pytest_gpuflaky.gpu.blocking import BlockingWatch
-from pytest_gpuflaky.gpu.model import Environment
-from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest, Role
+from pytest_gpuflaky.gpu.memory import MemoryMeter, Reading, Series
+from pytest_gpuflaky.ipc.messages import AttemptResult, Conclusion, PendingTest, Role, Worker
+from pytest_gpuflaky.ipc.output import LogMarks, Source, mark_logs, read_logs
 from pytest_gpuflaky.ipc.status import SharedStatus
 from pytest_gpuflaky.ladder import Experience, Stop
 from pytest_gpuflaky.monitor import GPU_LOST, MachineMonitor
@@ -19,6 +24,12 @@ from pytest_gpuflaky.plugin.packing import PackedWarning
 from pytest_gpuflaky.records.model import Attempt, Notice
 from pytest_gpuflaky.settings import Settings
 
+_IMPORT, _META_PATH, _PATH = builtins.__import__, list(sys.meta_path), list(sys.path)
+if sys.platform == "linux":
+    import resource
+
+    _waitid = os.waitid  # Taken now: a test may replace it.
+
 
 class ObservingProcess:
     """The process itself, under `observe`. A supervised process overrides what the supervisor does for it."""
@@ -26,6 +37,8 @@ class ObservingProcess:
     role = Role.OBSERVER
     restarts = False
     """Whether a test can be handed over to a new process. A full disk ends that, whatever the role."""
+    failed_earlier = False
+    """Whether a test has failed in an earlier process, of which this one's conftest knows nothing."""
 
     def __init__(self, config: pytest.Config, settings: Settings, environ: Mapping[str, str]) -> None:
         self.config, self.settings, self.environ = config, settings, environ
@@ -38,6 +51,14 @@ class ObservingProcess:
         self.started_at = time.time()
         self._machine: MachineMonitor | None = None
         self._test_began_at = 0.0
+        self.worker: Worker | None = None
+        if given := getattr(config, "workerinput", None):
+            self.worker = Worker(given["workerid"], given["workercount"] > 1)
+        self.probe = accelerator().probe()
+        self.meter = MemoryMeter(self.probe)
+        self._series: list[tuple[str, Reading]] = []
+        self._log_marks: LogMarks = {}
+        self._children_cost = 0
 
     def watch_machine(self) -> Stop | None:
         """Call this before the first test."""
@@ -53,10 +74,47 @@ class ObservingProcess:
         assert self._machine is not None
         return self._machine.examine(attempt, cards, self._test_began_at, [os.getpid()])
 
-    def conclusion(self) -> tuple[Environment, list[Notice]]:
+    def conclusion(self) -> Conclusion:
         self.stop()
         machine = self._machine or MachineMonitor(self.settings, self.environ, self.notices)
-        return machine.describe(os.environ), self.notices
+        leaks = machine.leaks(self._telling_series(), bool(self.worker and self.worker.has_peers))
+        return Conclusion(machine.describe(os.environ), self.notices, leaks)
+
+    def _telling_series(self) -> Series:
+        """Empty if no reading differs from the others, as in most runs."""
+        return (
+            self._series if len({reading.cards for _, reading in self._series if reading.cards}) > 1 else []
+        )
+
+    def note_ran(self, nodeid: str, earlier: tuple[int, float, str, bool] | None) -> Reading:
+        """After each test that has run here, and once before the first. `earlier` is an `EarlierTest`."""
+        reading = self.meter.read(always=not self._series)
+        self._series.append((nodeid, reading))
+        return reading
+
+    def note_shortage(self, cards: tuple[str, ...]) -> None:
+        """The test has just run out of memory on these cards."""
+
+    def uncaptured_output(self) -> list[Source]:
+        """What the current test's processes have written where pytest does not capture it."""
+        return list(read_logs(self.settings.logs, self._log_marks, self.worker))
+
+    def may_have_spoken(self, report: pytest.TestReport) -> bool:
+        """Whether a test's output is worth reading, though the test has not failed."""
+        return bool(self.settings.logs) or (bool(report.sections) and self._has_had_children())
+
+    def _has_had_children(self) -> bool:
+        if sys.platform != "linux":
+            return "subprocess" in sys.modules or "multiprocessing" in sys.modules
+        before, self._children_cost = (
+            self._children_cost,
+            resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt,
+        )
+        try:
+            _waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return before != self._children_cost
+        return True
 
     def begin(self, item: pytest.Item, rules: Rules) -> PendingTest | None:
         """Returns what an earlier process has found out about this test."""
@@ -69,6 +127,23 @@ class ObservingProcess:
 
     def begin_run(self) -> None:
         """The test's own code is about to run."""
+        if self.settings.logs:
+            self._log_marks = mark_logs(self.settings.logs)
+
+    def mark_output(self) -> None:
+        """What the streams hold so far is not the current test's."""
+
+    def why_gpu_is_gone(self) -> str:
+        """A sentence, if this process lacks a card that an earlier one had."""
+        return ""
+
+    def nodeid_at(self, position: int) -> str:
+        """In the run's selection."""
+        raise NotImplementedError
+
+    def judge(self, result: AttemptResult | None) -> PendingTest:
+        """The last word on a test from another process, given its attempt in place if it had one."""
+        raise NotImplementedError
 
     def set_up(self, report: pytest.TestReport) -> None:
         """The test's fixtures are ready."""
@@ -76,7 +151,7 @@ class ObservingProcess:
     def note(self, result: AttemptResult, whole: bool) -> None:
         """Keep a finding where the death of this process cannot lose it."""
 
-    def note_companions(self, companions: list[int]) -> None:
+    def note_companions(self, companions: list[int], scope: str) -> None:
         """The same for the tests whose wide fixtures the current one finalises."""
 
     def commit(self, reports: list[pytest.TestReport], recorded: list[PackedWarning], failures: int) -> None:
@@ -85,6 +160,19 @@ class ObservingProcess:
     def leave(self) -> NoReturn:
         """End this process, and leave the rest to the next."""
         raise NotImplementedError
+
+
+@contextlib.contextmanager
+def own_imports() -> Iterator[None]:
+    """A test that blocks imports, to see how its code does without a package, must not block ours."""
+    theirs = builtins.__import__, sys.meta_path, sys.path
+    builtins.__import__ = _IMPORT
+    sys.meta_path = [*(each for each in _META_PATH if isinstance(each, type)), *sys.meta_path, *_META_PATH]
+    sys.path = list(dict.fromkeys((*_PATH, *sys.path)))
+    try:
+        yield
+    finally:
+        builtins.__import__, sys.meta_path, sys.path = theirs
 
 
 def halt(session: pytest.Session, stop: Stop) -> None:

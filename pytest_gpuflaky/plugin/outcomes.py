@@ -2,15 +2,16 @@
 
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any, Literal
 
 import pytest
 
 from pytest_gpuflaky.compat import pytest_private
 from pytest_gpuflaky.errors.model import GpuError
-from pytest_gpuflaky.ipc.messages import AttemptResult
+from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest
 from pytest_gpuflaky.ladder import Experience, Judgement, judge, refusal
 from pytest_gpuflaky.plugin.evidence import excuse, is_subtest
 from pytest_gpuflaky.plugin.markers import Rules
@@ -18,6 +19,9 @@ from pytest_gpuflaky.plugin.packing import PackedWarning, unpack
 from pytest_gpuflaky.plugin.quarantining import NOTE
 from pytest_gpuflaky.records.model import Attempt, QuarantineNote, SourceLine, TestRecord
 
+NEW_PROCESS = "gpuflaky_new_process"
+"""Set on a report of the first test that a successor runs itself."""
+_MOST_CULPRITS_IN_A_COMMAND = 20
 Phase = Literal["setup", "call", "teardown"]
 # pytest's flags that decide how a test is found and imported, and whether each takes a value.
 _COLLECTION_FLAGS = {"-c": True, "--rootdir": True, "--import-mode": True, "--doctest-modules": False}
@@ -31,6 +35,40 @@ def make_report(
     timing: dict[str, Any] = {"duration": seconds, "start": now - seconds, "stop": now}
     return pytest.TestReport(
         item.nodeid, item.location, dict.fromkeys(item.keywords, 1), outcome, failure, when, **timing
+    )
+
+
+def final_reports(
+    item: pytest.Item,
+    pending: PendingTest,
+    rules: Rules,
+    nodeid_at: Callable[[int], str],
+    from_elsewhere: int,
+) -> tuple[list[Any], list[PackedWarning]]:
+    """What stands for a test with several attempts. The first `from_elsewhere` were not logged here."""
+    results, judgement = pending.results, pending.judgement
+    if rules.hold or (pending.policy and pending.policy.quarantined):
+        judgement = judge_quarantined(item, results, rules)
+    reports, recorded = reports_of(item, results[judgement.shown], rules)
+    if judgement.shown >= from_elsewhere:  # Subtests log themselves as they run.
+        reports = [report for report in reports if not is_subtest(report)]
+    if hasattr((unpack(results[0].reports)[0] or [None])[0], NEW_PROCESS):
+        setattr(reports[0], NEW_PROCESS, True)
+    explain(reports, judgement, culprits := tuple(map(nodeid_at, judgement.culprits)))
+    if rules.listed or _is_news(results[0], rules.isolated):
+        attach_record(reports[-1], item, pending.attempts, judgement, culprits)
+    return unpack(results[0].reruns)[0] + reports, recorded
+
+
+def _is_news(first: AttemptResult, isolated: bool) -> bool:
+    attempt = first.attempt
+    if isolated and attempt.outcome != "failed":
+        return False
+    return (
+        attempt.error is not None
+        or attempt.matches_raises
+        or attempt.ending != "finished"
+        or attempt.rank is not None
     )
 
 
@@ -69,16 +107,21 @@ def judge_quarantined(item: pytest.Item, results: Sequence[AttemptResult], rules
     return Judgement(None, shown=failures[0] if failures else 0)
 
 
-def explain(reports: Sequence[pytest.TestReport], judgement: Judgement) -> None:
+def explain(reports: Sequence[pytest.TestReport], judgement: Judgement, culprits: Sequence[str]) -> None:
     """Say under the traceback why the failure stands."""
     for report in reports:
         if report.failed and judgement.verdict is not None:
-            report.sections.append(("gpuflaky", f"Verdict: {judgement.verdict}. {judgement.cause}".strip()))
+            cause = judgement.cause or (f"It fails after {', '.join(culprits)}." if culprits else "")
+            report.sections.append(("gpuflaky", f"Verdict: {judgement.verdict}. {cause}".strip()))
             return
 
 
 def attach_record(
-    report: pytest.TestReport, item: pytest.Item, attempts: Sequence[Attempt], judgement: Judgement
+    report: pytest.TestReport,
+    item: pytest.Item,
+    attempts: Sequence[Attempt],
+    judgement: Judgement,
+    culprits: tuple[str, ...] = (),
 ) -> None:
     """The record rides on the test's last report, as plain data, so it passes through xdist and replays."""
     note = item.stash.get(NOTE, None)
@@ -88,7 +131,11 @@ def attach_record(
         outcome="passed",
         verdict=judgement.verdict,
         issue=note.issue if note else None,
-        reproduce=_reproduce(item, attempts, judgement),
+        reproduce=_reproduce(item, attempts, judgement, culprits),
+        culprits=culprits,
+        replayed=judgement.replayed,
+        not_replayed=judgement.not_replayed,
+        first_failed_rank=attempts[0].rank if attempts else None,
         attempts=tuple(attempts),
         cause=judgement.cause,
         quarantine=note,
@@ -103,29 +150,39 @@ def attached_record(report: pytest.TestReport) -> TestRecord | None:
         return None
     attempts = tuple(_build(Attempt, each, error=GpuError, blamed=SourceLine) for each in fields["attempts"])
     record: TestRecord = _build(TestRecord, fields, quarantine=QuarantineNote, location=SourceLine)
-    return replace(record, attempts=attempts)
+    return replace(record, attempts=attempts, culprits=tuple(record.culprits))
 
 
 def _build(kind: type, fields: dict[str, Any], **parts: type) -> Any:
     return kind(**fields | {name: part(**fields[name]) for name, part in parts.items() if fields[name]})
 
 
-def _reproduce(item: pytest.Item, attempts: Sequence[Attempt], judgement: Judgement) -> str:
+def _argument_for(nodeid: str, path: Path, config: pytest.Config) -> str:
     from pytest_gpuflaky.quarantine.matching import without_group
 
-    _, separator, name = without_group(item.nodeid).partition("::")
-    path, folder = item.path, item.config.invocation_params.dir
-    shown = path.relative_to(folder) if path.is_relative_to(folder) else path
-    words = ["python", "-m", "pytest", shown.as_posix() + separator + name]
+    _, separator, name = without_group(nodeid).partition("::")
+    folder = config.invocation_params.dir
+    return (path.relative_to(folder) if path.is_relative_to(folder) else path).as_posix() + separator + name
+
+
+def _reproduce(
+    item: pytest.Item, attempts: Sequence[Attempt], judgement: Judgement, culprits: Sequence[str]
+) -> str:
+    config = item.config
+    if judgement.verdict == "victim" and not 0 < len(culprits) <= _MOST_CULPRITS_IN_A_COMMAND:
+        return shlex.join(["gpuflaky", "diagnose", _argument_for(item.nodeid, item.path, config)])
+    earlier = [_argument_for(each, config.rootpath / each.partition("::")[0], config) for each in culprits]
+    words = ["python", "-m", "pytest", *earlier, _argument_for(item.nodeid, item.path, config)]
     blocked = [attempt for attempt in attempts if attempt.launch_blocking]
     erred = any(attempt.error for attempt in attempts) or not attempts
-    blocking = erred and judgement.verdict != "race" and (bool(blocked) or len(attempts) < 2)
+    blocking = erred and judgement.verdict not in ("race", "victim") and (bool(blocked) or len(attempts) < 2)
     # Plain pytest would pass a test whose error only the probe finds, and skip one in quarantine.
     relevant = blocked if blocking else [attempt for attempt in attempts if attempt.error]
     if NOTE in item.stash or any(attempt.found_in == "probe" for attempt in relevant):
         words += ["-p", "pytest_gpuflaky", "--gpuflaky-retries=0"]
     if isinstance(seed := item.config.getoption("randomly_seed", None), int):
         words.append(f"--randomly-seed={seed}")  # It seeds the test's data.
+        words += ["--randomly-dont-reorganize"] * bool(culprits)
     if NOTE in item.stash:
         words.append("--gpuflaky-quarantined=ignore")
     return "CUDA_LAUNCH_BLOCKING=1 " * blocking + shlex.join([*words, *_project_arguments(item.config)])

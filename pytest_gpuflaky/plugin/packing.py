@@ -1,5 +1,6 @@
 """Reports and warnings as bytes, for another process of the run."""
 
+import copy
 import io
 import pickle
 import sys
@@ -8,6 +9,9 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from pytest_gpuflaky.text import shorten
+
+LONGEST_SECTION = 1 << 22
 _PLAIN_MODULES = frozenset(
     ("_pytest.nodeid", "_pytest.subtests", "pytest_subtests.plugin", "builtins", "copyreg")
 )
@@ -67,13 +71,25 @@ def _is_report_part(value: object) -> bool:
     return is_traceback or isinstance(value, pytest.TestReport | pytest.CollectReport | PackedWarning)
 
 
-def pack(reports: list[Any], recorded: list[PackedWarning]) -> bytes:
+def pack(reports: list[Any], recorded: list[PackedWarning], longest_section: int = LONGEST_SECTION) -> bytes:
     buffer = io.BytesIO()
+    if any(len(text) > longest_section for report in reports for _, text in report.sections):
+        reports = _trimmed(reports, longest_section)
     try:
         _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump((reports, recorded))
     except (pickle.PicklingError, AttributeError, TypeError, RecursionError):
         return pack([_bare(report) for report in reports], recorded)
     return buffer.getvalue()
+
+
+def _trimmed(reports: list[Any], longest: int) -> list[Any]:
+    copies, short = list(map(copy.copy, reports)), dict[int, str]()
+    for report in copies:
+        # A test's reports share their sections, which are then stored once.
+        report.sections = [
+            (title, short.setdefault(id(text), shorten(text, longest))) for title, text in report.sections
+        ]
+    return copies
 
 
 def unpack(data: bytes) -> tuple[list[Any], list[PackedWarning]]:
@@ -82,7 +98,7 @@ def unpack(data: bytes) -> tuple[list[Any], list[PackedWarning]]:
 
 def _bare(report: pytest.TestReport) -> pytest.TestReport:
     """For a report that refers to a local function or class."""
-    kept = {name: getattr(report, name) for name in ("wasxfail", "gpuflaky") if hasattr(report, name)}
+    kept = {name: getattr(report, name) for name in vars(report) if name.startswith(("wasxfail", "gpuflaky"))}
     return pytest.TestReport(
         report.nodeid,
         report.location,

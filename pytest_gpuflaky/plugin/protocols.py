@@ -6,14 +6,19 @@ from pathlib import Path
 import pytest
 
 from pytest_gpuflaky.compat import pytest_private
-from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest, Role, SelectedTest
+from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest, Role, SelectedTest, never_ran
 from pytest_gpuflaky.ipc.status import Phase
 from pytest_gpuflaky.plugin import outcomes
 from pytest_gpuflaky.plugin.evidence import AttemptEvidence, is_subtest
-from pytest_gpuflaky.plugin.observing import ObservingProcess
-from pytest_gpuflaky.plugin.packing import unpack
-from pytest_gpuflaky.plugin.recorder import NEW_PROCESS
+from pytest_gpuflaky.plugin.observing import ObservingProcess, own_imports
 from pytest_gpuflaky.plugin.watcher import Watcher
+
+REPORTING_HOOKS = (
+    "pytest_exception_interact",
+    "pytest_runtest_logfinish",
+    "pytest_runtest_logreport",
+    "pytest_runtest_logstart",
+)
 
 
 class LostItem(pytest.Item):
@@ -37,22 +42,28 @@ class Protocols:
         self.companions: list[pytest.Item] = []
         self.retried: AttemptEvidence | None = None
         self.lost_because = ""
+        self.why_not_in_place = ""
+        """Why the test from the last process cannot be retried in this one, if it cannot."""
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
-        watcher = self._watcher
-        if self._process.role is Role.RETRY:
+        process, watcher, pending = self._process, self._watcher, self._watcher.pending
+        if process.role is Role.RETRY:
             self._retry(item)
             return True
-        settings = self._process.settings
+        settings = process.settings
         repeated = watcher.rules.hold is not None and settings.repeat > 1 and settings.quarantined != "skip"
-        if watcher.pending is None and not repeated and not isinstance(item, LostItem):
+        if pending is None and not repeated and not isinstance(item, LostItem):
             return None
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        if watcher.pending is None and isinstance(item, LostItem):
+        if pending is None and isinstance(item, LostItem):
             self._report_lost(item)
         else:
-            pending = watcher.pending or PendingTest(self._process.status.index)
+            if pending is not None:
+                pending = process.judge(
+                    self._retry_in_place(item, nextitem, pending) if pending.in_place else None
+                )
+            pending = pending or PendingTest(process.status.index)
             from_elsewhere = len(pending.results)
             if repeated:
                 self._repeat(item, nextitem, pending)
@@ -62,12 +73,33 @@ class Protocols:
 
     def _retry(self, item: pytest.Item) -> None:
         watcher = self._watcher
-        watcher.evidence, watcher.withholding = None, True
+        watcher.evidence, watcher.withholding, watcher.retrying = None, True, True
         for companion, following in zip(self.companions, [*self.companions[1:], item], strict=False):
             pytest_private.run_phase(companion, "setup")
             self._keep_failure(item, pytest_private.run_phase(companion, "teardown", nextitem=following))
         self.retried = watcher.begin_run(item)
         pytest_private.run_unlogged(item, None)
+
+    def _retry_in_place(
+        self, item: pytest.Item, nextitem: pytest.Item | None, pending: PendingTest
+    ) -> AttemptResult:
+        """Returns only if it passed, and this process can go on."""
+        process, watcher = self._process, self._watcher
+        if self.why_not_in_place:
+            return never_ran(self.why_not_in_place)
+        watcher.withholding = watcher.retrying = True
+        watcher.printed_error, process.status.retrying = pending.printed_error, 1
+        with process.console.muted(), pytest_private.heard_only_by(item.config, watcher, REPORTING_HOOKS):
+            evidence = watcher.begin_run(item)
+            pytest_private.run_unlogged(item, nextitem)
+            if evidence.failed or evidence.spoiled or evidence.rules.isolated:
+                watcher.leave(evidence)
+        with own_imports():
+            result = watcher.result(evidence, whole=True)
+        watcher.evidence = watcher.printed_error = None
+        watcher.withholding = watcher.retrying = False
+        process.status.phase, process.status.retrying = Phase.REPORTING, 0
+        return result
 
     def _keep_failure(self, item: pytest.Item, teardown: pytest.TestReport) -> None:
         """A companion's wide fixture can end before the test begins, and its failure is the retry's."""
@@ -79,9 +111,7 @@ class Protocols:
                 outcomes.make_report(item, "call"),
                 report,
             ]
-            evidence.take_failure(
-                report, RuntimeError(teardown.longreprtext), self._process.settings.patterns
-            )
+            evidence.take_failure(report, RuntimeError(teardown.longreprtext))
             self._watcher.leave(evidence)
 
     def _repeat(self, item: pytest.Item, nextitem: pytest.Item | None, pending: PendingTest) -> None:
@@ -92,7 +122,7 @@ class Protocols:
             item.user_properties[:] = properties
             evidence = watcher.begin_run(item)
             pytest_private.run_unlogged(item, nextitem)
-            if process.restarts and (evidence.ruined or evidence.rules.isolated):
+            if process.restarts and (evidence.spoiled or evidence.rules.isolated):
                 watcher.leave(evidence)
             result = watcher.result(evidence)
             if evidence.error:
@@ -104,32 +134,19 @@ class Protocols:
         watcher.evidence, watcher.withholding = None, False
 
     def _report(self, item: pytest.Item, pending: PendingTest, from_elsewhere: int) -> None:
-        rules, results = self._watcher.rules, pending.results
-        judgement = pending.judgement
-        if rules.hold or (pending.policy and pending.policy.quarantined):
-            judgement = outcomes.judge_quarantined(item, results, rules)
-        reports, recorded = outcomes.reports_of(item, results[judgement.shown], rules)
-        if judgement.shown >= from_elsewhere:  # Subtests log themselves as they run.
-            reports = [report for report in reports if not is_subtest(report)]
-        if hasattr((unpack(results[0].reports)[0] or [None])[0], NEW_PROCESS):
-            setattr(reports[0], NEW_PROCESS, True)
-        outcomes.explain(reports, judgement)
-        attempts = [result.attempt for result in results]
-        if rules.listed or _is_news(results[0], rules.isolated):
-            outcomes.attach_record(reports[-1], item, attempts, judgement)
-        self._log(
-            item,
-            unpack(results[0].reruns)[0] + reports,
-            Counter(results[0].shown if from_elsewhere else ()),
-        )
+        with own_imports():
+            reports, recorded = outcomes.final_reports(
+                item, pending, self._watcher.rules, self._process.nodeid_at, from_elsewhere
+            )
+        self._log(item, reports, Counter(pending.results[0].shown if from_elsewhere else ()))
         for warning in recorded:
             warning.announce(item.ihook, "runtest", item.nodeid)
 
     def _report_lost(self, item: LostItem) -> None:
         self._watcher.evidence, self._process.status.phase = None, Phase.REPORTING
         why = self.lost_because or (
-            "It was not collected again after a restart. Give it an id and parameters "
-            "that are the same in every process."
+            "It was not collected again after a restart, or could not be told from its other cases. Give it "
+            "an id and parameters that are the same in every process: take them from a list, not from a set."
         )
         failure = outcomes.make_report(item, "setup", f"This test never ran. {why}")
         self._log(item, [failure, outcomes.make_report(item, "teardown")], Counter())
@@ -147,10 +164,3 @@ class Protocols:
                     item.ihook.pytest_runtest_logreport(report=report)
             else:
                 item.ihook.pytest_runtest_logreport(report=report)
-
-
-def _is_news(first: AttemptResult, isolated: bool) -> bool:
-    attempt = first.attempt
-    if isolated and attempt.outcome != "failed":
-        return False
-    return attempt.error is not None or attempt.matches_raises or attempt.ending != "finished"

@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from pytest_gpuflaky.plugin.evidence import is_subtest
-from pytest_gpuflaky.plugin.outcomes import attached_record
+from pytest_gpuflaky.plugin.outcomes import NEW_PROCESS, attached_record
 from pytest_gpuflaky.records.model import (
     FORMAT_VERSION,
     OUTCOME_LETTERS,
@@ -22,8 +22,6 @@ from pytest_gpuflaky.records.model import (
     TestRecord,
 )
 
-NEW_PROCESS = "gpuflaky_new_process"
-"""Set on a report of the first test that a successor runs itself."""
 _FAILURE = "gpuflaky_failure"
 _EARLIER_FAILURE = "gpuflaky_earlier_failure"
 _RERUN_OUTCOMES = ("rerun", "retried")  # Of pytest-rerunfailures and pytest-retry.

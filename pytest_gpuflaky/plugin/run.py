@@ -1,28 +1,33 @@
 """The parts of a run that are the same with and without a supervisor: its start, and its record."""
 
+import json
+import os
 import pickle
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import replace
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
 from pytest_gpuflaky.compat import pytest_private
-from pytest_gpuflaky.gpu.probe import ContextProbe
 from pytest_gpuflaky.gpu.ranks import current_rank
-from pytest_gpuflaky.ipc.messages import Role
+from pytest_gpuflaky.ipc.messages import Conclusion, Role
 from pytest_gpuflaky.ladder import Stop
 from pytest_gpuflaky.plugin.markers import RuleBook
-from pytest_gpuflaky.plugin.observing import ObservingProcess, halt_now
+from pytest_gpuflaky.plugin.observing import ObservingProcess, halt_now, own_imports
 from pytest_gpuflaky.plugin.quarantining import Quarantining
 from pytest_gpuflaky.plugin.recorder import Recorder
 from pytest_gpuflaky.plugin.watcher import Watcher
+from pytest_gpuflaky.plugin.wide_fixtures import WideFixtures
 from pytest_gpuflaky.records.model import Notice, RunRecord
 
 if TYPE_CHECKING:
     from pytest_gpuflaky.plugin.protocols import Protocols
 
 OUTPUT_KEY = "gpuflaky"
+_MOST_LEAKS = 10
 
 
 class Run:
@@ -32,10 +37,12 @@ class Run:
         self.recorder = Recorder()
         self.mode = "restart" if process.restarts else "observe"
         self.detail = "" if process.restarts else process.why_no_restart
-        self.from_workers: dict[str, Any] = {}
+        self.from_workers: dict[str, Conclusion] = {}
         self.collection_ruin = ""
-        self._rule_book = RuleBook(self._settings)
-        self._probe = ContextProbe()
+        self.conclude: Callable[[pytest.Session, Conclusion], None] = self._publish
+        self.rule_book = RuleBook(self._settings)
+        self._probe = process.probe
+        self.fixtures = WideFixtures(process)
 
     def register(self) -> None:
         self._plug(self.quarantining, self.recorder, self)
@@ -85,13 +92,21 @@ class Run:
         if not idle:
             self._probe_collection("A collection hook")
             if self._process.role is Role.OBSERVER:
+                self._process.note_ran("", None)
+                self.watch_fixtures()
                 self.start(session)
         return (yield)
 
-    def start(self, session: pytest.Session, lost_because: str = "", may_stop: bool = True) -> None:
+    def start(
+        self,
+        session: pytest.Session,
+        lost_because: str = "",
+        may_stop: bool = True,
+        why_not_in_place: str = "",
+    ) -> None:
         """Call this just before the first test."""
         # The first process has checked a successor's, which may not be built yet.
-        problem = None if self._process.role is Role.SUCCESSOR else self._rule_book.check(session.items)
+        problem = None if self._process.role is Role.SUCCESSOR else self.rule_book.check(session.items)
         if problem and not hasattr(self._config, "workerinput"):
             raise pytest.UsageError(problem)
         if problem := problem or self.collection_ruin:
@@ -103,10 +118,12 @@ class Run:
         watcher = self._watch()
         repeats = self._settings.repeat > 1 and not pytest_private.missing_name()
         if self._process.role is Role.SUCCESSOR or repeats:
-            self._add_protocols(watcher).lost_because = lost_because
+            protocols = self._add_protocols(watcher)
+            protocols.lost_because, protocols.why_not_in_place = lost_because, why_not_in_place
 
-    def retry(self, item: pytest.Item, companions: list[pytest.Item]) -> NoReturn:
+    def retry(self, item: pytest.Item, companions: list[pytest.Item], printed_error: str | None) -> NoReturn:
         watcher = self._watch()
+        watcher.printed_error = printed_error
         protocols = self._add_protocols(watcher)
         protocols.companions = companions
         # Through the hook, so that warning filters, time-outs and other wrappers apply as they did at first.
@@ -114,11 +131,14 @@ class Run:
         assert protocols.retried is not None
         watcher.leave(protocols.retried)
 
+    def watch_fixtures(self) -> None:
+        self._plug(self.fixtures)
+
     def _watch(self) -> Watcher:
-        watcher = Watcher(self._process, self._rule_book, self._probe, self.recorder)
+        watcher = Watcher(self._process, self.rule_book, self.fixtures, self.recorder)
         # The watcher passes the reports on, which spares each test three hook calls.
         self._unplug("recorder")
-        self._plug(watcher, *[watcher.fixtures] * self._process.restarts)
+        self._plug(watcher)
         return watcher
 
     def _add_protocols(self, watcher: Watcher) -> "Protocols":
@@ -148,26 +168,39 @@ class Run:
         """After JUnit is written, and before the terminal's summary."""
         if self._config.option.collectonly:
             return
-        environment, notices = self._process.conclusion()
-        notices, collected = [*notices, *self.quarantining.notices], self.quarantining.collected
-        if hasattr(self._config, "workeroutput"):
-            self._config.workeroutput[OUTPUT_KEY] = pickle.dumps(
-                (environment, notices, collected), protocol=4
+        with own_imports():
+            ours = self._process.conclusion()
+            ours = ours._replace(
+                notices=[*ours.notices, *self.quarantining.notices], collected=self.quarantining.collected
             )
-            return
-        others = {}
-        for worker, (theirs, their_notices, collected) in sorted(self.from_workers.items()):  # noqa: B007
-            notices += their_notices
-            if (theirs.host, theirs.gpus, theirs.variables) != (
-                environment.host,
-                environment.gpus,
-                environment.variables,
-            ):
-                others[worker] = theirs
-        if any(notice.level == "error" for notice in notices) and session.exitstatus in (0, 5):
+            if hasattr(self._config, "workeroutput"):
+                self._config.workeroutput[OUTPUT_KEY] = pickle.dumps(ours, protocol=4)
+            else:
+                self.conclude(session, ours)
+
+    def _publish(self, session: pytest.Session, ours: Conclusion) -> None:
+        from pytest_gpuflaky.plugin.publishing import Publishing
+
+        record = self._record(session, ours)
+        if self._settings.auto_quarantine:
+            from pytest_gpuflaky.quarantine.auto import auto_quarantine
+
+            record.notices.extend(auto_quarantine(record, self._settings))
+        Publishing(self._config, self._settings).publish(record, self._process.environ)
+        self._announce_verdicts(record)
+
+    def _record(self, session: pytest.Session, ours: Conclusion) -> RunRecord:
+        environment, workers = ours.environment, dict(sorted(self.from_workers.items()))
+        everyone = [ours, *workers.values()]
+        notices = [notice for each in everyone for notice in each.notices]
+        facts = {**environment.facts, **environment_facts(self._config, notices)}
+        failed = self._process.failed_earlier or any(notice.level == "error" for notice in notices)
+        if failed and session.exitstatus in (0, 5):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         rank = current_rank(self._process.environ)
-        record = self.recorder.record(
+        machine = attrgetter("host", "gpus", "variables")
+        leaks = sorted((leak for each in everyone for leak in each.leaks), key=lambda leak: -leak.kept_bytes)
+        return self.recorder.record(
             self._process.started_at,
             duration_seconds=time.time() - self._process.started_at,
             exit_status=int(session.exitstatus),
@@ -175,18 +208,33 @@ class Run:
             quarantined=self._settings.quarantined,
             rank=rank.number if rank else None,
             launch_id=rank.launch_id if rank else None,
-            collected=collected,
-            environment=environment,
-            worker_environments=others,
+            collected=everyone[-1].collected,
+            environment=replace(environment, facts=facts),
+            worker_environments={
+                name: replace(each.environment, facts=facts)
+                for name, each in workers.items()
+                if machine(each.environment) != machine(environment)
+            },
             notices=list(dict.fromkeys(notices)),
+            leaks=leaks[:_MOST_LEAKS],
         )
-        self._publish(record)
 
-    def _publish(self, record: RunRecord) -> None:
-        from pytest_gpuflaky.plugin.publishing import Publishing
+    def _announce_verdicts(self, record: RunRecord) -> None:
+        hook = self._config.hook.pytest_gpuflaky_verdict
+        if hook.get_hookimpls():
+            from pytest_gpuflaky.records.redaction import Redactor
 
-        if self._settings.auto_quarantine:
-            from pytest_gpuflaky.quarantine.auto import auto_quarantine
+            for test in Redactor(self._process.environ, os.environ).record(record).tests:
+                if test.verdict is not None:
+                    hook(test=json.loads(json.dumps(test, default=vars)))
 
-            record.notices.extend(auto_quarantine(record, self._settings))
-        Publishing(self._config, self._settings).publish(record, self._process.environ)
+
+def environment_facts(config: pytest.Config, notices: list[Notice]) -> dict[str, str]:
+    try:
+        answers = config.hook.pytest_gpuflaky_environment(config=config)
+        return {str(name): str(value) for answer in reversed(answers) for name, value in answer.items()}
+    except Exception as error:  # It must not cost the run its record.
+        notices.append(
+            Notice(f"A pytest_gpuflaky_environment hook failed: {error!r}. It must return a dictionary.")
+        )
+        return {}

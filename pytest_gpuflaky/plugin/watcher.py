@@ -1,50 +1,61 @@
 """Watch each test run natively, and step in only when a GPU error shows."""
 
+import os
 import sys
+import time
 import warnings
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NoReturn
 
 import pytest
 
-from pytest_gpuflaky.compat import pytest_private
-from pytest_gpuflaky.gpu.probe import ContextProbe, Ruin
+from pytest_gpuflaky.compat import other_plugins, pytest_private
+from pytest_gpuflaky.gpu.presence import why_no_gpu
+from pytest_gpuflaky.gpu.probe import Ruin
 from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest, Role
 from pytest_gpuflaky.ipc.status import Phase
 from pytest_gpuflaky.ladder import Judgement, Stop, judge, refusal
 from pytest_gpuflaky.plugin import outcomes
 from pytest_gpuflaky.plugin.evidence import AttemptEvidence, is_subtest
 from pytest_gpuflaky.plugin.markers import RuleBook
-from pytest_gpuflaky.plugin.observing import ObservingProcess, halt
+from pytest_gpuflaky.plugin.observing import ObservingProcess, halt, own_imports
 from pytest_gpuflaky.plugin.packing import PackedWarning, pack
 from pytest_gpuflaky.plugin.quarantining import HOLD
-from pytest_gpuflaky.plugin.recorder import Recorder, note_failure
+from pytest_gpuflaky.plugin.recorder import Recorder, note_failure, note_rerun
 from pytest_gpuflaky.plugin.wide_fixtures import WideFixtures
 from pytest_gpuflaky.records.model import Notice
 
 _NEXT_PHASE = {"setup": int(Phase.CALL), "call": int(Phase.TEARDOWN), "teardown": int(Phase.TEARDOWN)}
 _AFTER_RUIN = "gpuflaky-after-ruin"
+_NO_CODE = 0
 
 
 class Watcher:
     """Register it after every conftest, so that its wrappers are outermost and see the final reports."""
 
     def __init__(
-        self, process: ObservingProcess, rule_book: RuleBook, probe: ContextProbe, recorder: Recorder
+        self, process: ObservingProcess, rule_book: RuleBook, fixtures: WideFixtures, recorder: Recorder
     ) -> None:
-        self._process, self._rule_book, self._probe, self._recorder = process, rule_book, probe, recorder
-        self.fixtures = WideFixtures(process)
+        self._process, self._rule_book, self._recorder = process, rule_book, recorder
+        self._probe, self._clock = process.probe, time.perf_counter
+        self._has_probe_hooks = bool(process.config.hook.pytest_gpuflaky_probe.get_hookimpls())
+        self.fixtures = fixtures
         self.evidence: AttemptEvidence | None = None
         self.rules = self._usual = rule_book.usual
         self.pending: PendingTest | None = None
         self.withholding = False
         """Whether the current run's reports go unlogged, so that there is nothing to hand over early."""
+        self.retrying = False
+        self.printed_error: str | None = None
+        """In a retry, as `PendingTest.printed_error`."""
         self.recorded: list[PackedWarning] = []
         self._logged: list[pytest.TestReport] = []
         self._shown: tuple[tuple[str, str], ...] | None = None
         self._nextitem: pytest.Item | None = None
         self._in_call = False
+        self._began: float | None = None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(
@@ -53,21 +64,44 @@ class Watcher:
         process = self._process
         self.rules = self._rule_book.rules_for(item)
         self.pending = process.begin(item, self.rules)
-        self._logged, self.recorded, self._nextitem = [], [], nextitem
+        self._logged, self.recorded, self._nextitem, self._began = [], [], nextitem, None
         if self.pending is None:
             self.begin_run(item)
         result = yield
         self.evidence = None
         if process.role is not Role.RETRY:
+            if self._began is not None:
+                self._note_ran(item, self._clock() - self._began)
             process.commit(self._logged, self.recorded, item.session.testsfailed)
             if process.status.stop and (stop := process.stop()):
                 halt(item.session, stop)
         return result
 
+    def _note_ran(self, item: pytest.Item, seconds: float) -> None:
+        letters, rules = outcome_letters(self._logged), self.rules
+        never_began = letters[:1] == "s" and any(
+            mark.name in ("skip", "skipif") for mark in item.iter_markers()
+        )
+        # Quarantine's excuse is not given in a replay, so such a test may end in any way.
+        earlier = (self._process.status.index, seconds, "" if rules.hold else letters, rules.replayable)
+        is_red = any(report.outcome == "failed" for report in self._logged)
+        self._process.note_ran(item.nodeid, None if is_red or never_began else earlier)
+
     def begin_run(self, item: pytest.Item) -> AttemptEvidence:
-        self.evidence, self.fixtures.failed = AttemptEvidence(item, self.rules), None
+        self.evidence = evidence = AttemptEvidence(item, self.rules, self._process)
+        self.fixtures.failed = self.fixtures.widest = None
+        self.fixtures.before_own_fixtures = self._read_ready_memory if self.retrying else None
         self._process.begin_run()
-        return self.evidence
+        self._began = self._clock()
+        return evidence
+
+    def _read_ready_memory(self) -> None:
+        """What a retry holds with its wide fixtures alone is nobody's leak."""
+        if self.evidence is not None and self.fixtures.before_own_fixtures is not None:
+            self.evidence.memory = self.evidence.memory._replace(
+                ready=self._process.meter.read(True).cards or ()
+            )
+        self.fixtures.before_own_fixtures = None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_call(self) -> Generator[None, object, object]:
@@ -82,24 +116,32 @@ class Watcher:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        soft_failure = other_plugins.has_failed_checks(call.excinfo)
         report = yield
         evidence, when = self.evidence, call.when
         if evidence is None or evidence.item is not item:
             return report
         if when == "setup":
             if evidence.reports:  # Another plugin is running it again.
+                note_rerun(report, evidence.reports)
                 evidence = self.begin_run(item)
             self._process.set_up(report)
+            if self.retrying:
+                self._read_ready_memory()
         if not self._in_call:
             evidence.reports.append(report)
         if unhealthy := report.outcome != "passed":
-            self._take_outcome(evidence, report, call)
+            with own_imports():
+                self._take_outcome(evidence, report, call, soft_failure)
+        if (when != "setup" or unhealthy) and not (self._in_call or evidence.ruin):
+            self._check_process(evidence, report)
         if (
-            (when != "setup" or unhealthy)
-            and not (self._in_call or evidence.ruin or (evidence.error and evidence.lost_its_context))
-            and (ruin := self._probe.check())
+            when == "teardown"
+            and not evidence.error
+            and (self.printed_error or self._process.may_have_spoken(report))
         ):
-            self._take_ruin(evidence, report, ruin)
+            with own_imports():
+                evidence.take_output(report, self.printed_error)
         if evidence.error or evidence.matches_raises or evidence.rules is not self._usual:
             self._react(evidence, report)
         if not (self._in_call or evidence.leaving):
@@ -109,40 +151,63 @@ class Watcher:
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logstart(self) -> None:
         self._process.status.column = self._process.console.column
+        self._process.mark_output()
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self._logged.append(report)
-        self._recorder.pytest_runtest_logreport(report)
         if self._in_call and self.evidence is not None:
             self.evidence.reports.append(report)
-        if (report.when == "call" or report.outcome != "passed") and self._process.role is not Role.RETRY:
-            self._process.status.column = self._process.console.column
+        if not self.retrying:
+            self._logged.append(report)
+            self._recorder.pytest_runtest_logreport(report)
+            if report.when == "call" or report.outcome != "passed":
+                self._process.status.column = self._process.console.column
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":
             self.recorded.append(PackedWarning.of(warning_message))
 
     def _take_outcome(
-        self, evidence: AttemptEvidence, report: pytest.TestReport, call: pytest.CallInfo[None]
+        self,
+        evidence: AttemptEvidence,
+        report: pytest.TestReport,
+        call: pytest.CallInfo[None],
+        soft_failure: bool,
     ) -> None:
-        process = self._process
-        exception = call.excinfo.value if call.excinfo else None
+        process, exception = self._process, call.excinfo.value if call.excinfo else None
         if report.outcome == "failed":
             note_failure(report, exception)
-            evidence.take_failure(report, exception, process.settings.patterns)
+            if not evidence.take_failure(report, exception, soft_failure=soft_failure):
+                evidence.cut_short = self.fixtures.widest
             evidence.fixture = evidence.fixture or self.fixtures.failed
+            if evidence.error and evidence.error.category == "memory" and not evidence.memory.at_failure:
+                evidence.memory = evidence.memory._replace(at_failure=process.meter.read(True).cards or ())
+                process.note_shortage(self._probe.cards_in_use())
             # Now, since the probe or the teardown may not return.
             self._note_so_far(evidence)
         else:
-            evidence.take_skip(exception, process.settings.patterns, subtest=self._in_call)
+            evidence.take_skip(exception, subtest=self._in_call)
+            process.why_gpu_is_gone()
         if HOLD not in evidence.item.stash or evidence.rules.hold:
             process.status.stop |= process.stop() is not None
 
-    def _take_ruin(self, evidence: AttemptEvidence, report: pytest.TestReport, ruin: Ruin) -> None:
+    def _check_process(self, evidence: AttemptEvidence, report: pytest.TestReport) -> None:
+        if not (evidence.error and evidence.lost_its_context) and (ruin := self._probe.check()):
+            self._take_ruin(evidence, report, ruin)
+        elif self._has_probe_hooks and (
+            reason := evidence.item.ihook.pytest_gpuflaky_probe(item=evidence.item)
+        ):
+            self._take_ruin(evidence, report, Ruin(_NO_CODE, None), str(reason))
+
+    def _take_ruin(
+        self, evidence: AttemptEvidence, report: pytest.TestReport, ruin: Ruin, reason: str = ""
+    ) -> None:
         process = self._process
-        evidence.take_ruin(ruin, report, may_pass=process.role is Role.RETRY and process.blocking.in_force())
-        self._note_so_far(evidence)
+        with own_imports():
+            # Blocking launches say nothing about another accelerator.
+            may_pass = self.retrying and not reason and process.blocking.in_force()
+            evidence.take_ruin(ruin, report, may_pass, reason)
+            self._note_so_far(evidence)
         if process.restarts and not process.config.pluginmanager.has_plugin(_AFTER_RUIN):
             process.config.pluginmanager.register(_AfterRuin(self), _AFTER_RUIN)
 
@@ -156,19 +221,21 @@ class Watcher:
             evidence.item.execution_count = sys.maxsize
         if evidence.leaving or self.withholding:
             return
-        if self._must_leave(evidence, report):
+        with own_imports():
+            must_leave = self._must_leave(evidence, report)
+            if not must_leave and report.when == "teardown":
+                self._conclude_here(evidence, report)
+        if must_leave:
             self._shown = self._shown or self._shown_so_far()
             self._process.console.mute()
             if not self._in_call:
                 self._hand_over(evidence, report)
-        elif report.when == "teardown":
-            self._conclude_here(evidence, report)
 
     def _must_leave(self, evidence: AttemptEvidence, report: pytest.TestReport) -> bool:
         process = self._process
         if not process.restarts or process.status.index < 0:
             return False
-        if evidence.ruined or self._shown is not None:
+        if evidence.spoiled or self._shown is not None:
             return True
         if evidence.rules.isolated:
             return report.when == "teardown" and any(each.when == "call" for each in evidence.reports)
@@ -177,8 +244,7 @@ class Watcher:
         return refusal(evidence.attempt(False), evidence.rules.policy, process.experience) is None
 
     def _hand_over(self, evidence: AttemptEvidence, report: pytest.TestReport) -> None:
-        """Never returns, so that no plugin hears of a failure that a retry may overturn."""
-        self._note_so_far(evidence)
+        """Never returns, so that no reporter hears of a failure that a retry may overturn."""
         self._start_leaving(evidence)
         if report.when != "teardown":
             # Wider fixtures wait for `leave`: here, this test's xfail marker would excuse their failures.
@@ -186,39 +252,64 @@ class Watcher:
         self.leave(evidence)
 
     def _start_leaving(self, evidence: AttemptEvidence) -> None:
-        evidence.leaving, self._process.status.phase = True, Phase.LEAVING
+        self._note_so_far(evidence)
+        status, evidence.leaving = self._process.status, True
+        status.failing, status.retrying = evidence.failed, self._process.role is Role.RETRY
+        status.phase = Phase.LEAVING
 
     def leave(self, evidence: AttemptEvidence) -> NoReturn:
         """Finalise every fixture, since sessions hold servers and files, and end the process."""
-        evidence.take_unreported(
-            pytest_private.unreported_exceptions(evidence.item), self._process.settings.patterns
-        )
-        self._note_so_far(evidence)
-        self._start_leaving(evidence)
-        call = pytest_private.finalise_everything(evidence.item)
-        if call.excinfo is not None:
-            report = pytest.TestReport.from_item_and_call(evidence.item, call)
-            evidence.take_failure(
-                report, call.excinfo.value, self._process.settings.patterns, excusable=False
-            )
-            if not report.passed and not evidence.reports[-1].failed:
-                evidence.reports[-1] = report
-            elif not report.passed:
-                evidence.reports[-1].sections.append(("Then a wider fixture failed", report.longreprtext))
-        self._process.note(self.result(evidence), whole=True)
+        with own_imports():
+            evidence.take_unreported(pytest_private.unreported_exceptions(evidence.item))
+            self._start_leaving(evidence)
+        for scope in (*reversed(evidence.item.listchain()[:-1]), None):
+            self.fixtures.widest = None
+            call = pytest_private.finalise_within(evidence.item, scope)
+            if call.excinfo is not None:
+                with own_imports():
+                    self._take_wide_failure(evidence, call)
+        with own_imports():
+            self._process.note(self.result(evidence, whole=True), whole=True)
         self._process.leave()
 
-    def result(self, evidence: AttemptEvidence) -> AttemptResult:
+    def _take_wide_failure(self, evidence: AttemptEvidence, call: pytest.CallInfo[None]) -> None:
+        assert call.excinfo is not None
+        report = pytest.TestReport.from_item_and_call(evidence.item, call)
+        note_failure(report, call.excinfo.value)
+        if not evidence.take_failure(report, call.excinfo.value, excusable=False):
+            evidence.cut_short = evidence.cut_short if self.fixtures.widest is None else self.fixtures.widest
+        elif not evidence.reports[-1].failed:
+            evidence.reports[-1] = report
+        else:
+            evidence.reports[-1].sections.append(("Then a wider fixture failed", report.longreprtext))
+        self._note_so_far(evidence)
+
+    def result(self, evidence: AttemptEvidence, whole: bool = False) -> AttemptResult:
+        process, memory = self._process, evidence.memory
         cards: tuple[str, ...] = (evidence.ruin.uuid,) if evidence.ruin and evidence.ruin.uuid else ()
         cards = cards or (self._probe.cards_in_use() if evidence.error else ())
-        attempt = evidence.attempt(self._process.blocking.in_force())
+        attempt = evidence.attempt(process.blocking.in_force())
         if len(cards) == 1:
             attempt = replace(attempt, gpu=cards[0])
+        if attempt.error and attempt.error.category == "setup":
+            attempt = replace(attempt, obstacle=self._why_no_gpu)
+        elif self.retrying and not evidence.failed and (gone := process.why_gpu_is_gone()):
+            # It fell back to the CPU, or skipped, which proves nothing about its kernels.
+            attempt = replace(
+                attempt, outcome="failed", ending="never_ran", message="it had no GPU", obstacle=gone
+            )
+        if whole and self.retrying and not evidence.failed:
+            memory = memory._replace(at_end=process.meter.read(True).cards or ())
         shown = self._shown_so_far() if self._shown is None else self._shown
         reruns = pack([report for report in self._logged if str(report.outcome) == "rerun"], [])
+        reports = pack(evidence.reports, self.recorded)
         return AttemptResult(
-            attempt, pack(evidence.reports, self.recorded), shown, evidence.fixture, cards, reruns
+            attempt, reports, shown, evidence.fixture, cards, reruns, evidence.cut_short, memory
         )
+
+    @cached_property
+    def _why_no_gpu(self) -> str:
+        return why_no_gpu(os.environ)
 
     def _shown_so_far(self) -> tuple[tuple[str, str], ...]:
         return tuple(
@@ -257,6 +348,15 @@ class Watcher:
             self._process.notices.append(Notice(f"{reason}, and {self._process.why_no_restart}.", "error"))
             halt(evidence.item.session, Stop(reason))
         return True
+
+
+def outcome_letters(reports: Sequence[pytest.TestReport]) -> str:
+    """A letter for each phase of a test's last run."""
+    letters = ""
+    for report in reports:
+        if type(report) is pytest.TestReport:
+            letters = ("" if report.when == "setup" else letters) + report.outcome[0]
+    return letters
 
 
 class _AfterRuin:

@@ -16,6 +16,9 @@ class WideFixtures:
         self._process = process
         self.failed: str | None = None
         """The one whose setup raised during the current test."""
+        self.widest: str | None = None
+        """The node id of the widest scope in which one was finalised, since this was last cleared."""
+        self.before_own_fixtures: Callable[[], None] | None = None
         self._finalised: tuple[int, list[int]] = (-1, [])
         self._parameters: dict[str, str] = {}
 
@@ -23,6 +26,8 @@ class WideFixtures:
     def pytest_fixture_setup(self, fixturedef: Any, request: Any) -> Generator[None, object, object]:
         __tracebackhide__ = True
         if fixturedef.scope == "function":
+            if self.before_own_fixtures is not None:
+                self.before_own_fixtures()
             return (yield)
         key = self._identify(fixturedef, request)
         known = self._process.experience.broken_fixtures.get(key)
@@ -33,9 +38,9 @@ class WideFixtures:
         except Exception:
             self.failed = self.failed or key
             raise
-        owner = self._process.status.index
+        owner, scope = self._process.status.index, request.node.nodeid
         # Added last, so it runs before the fixture's own teardown can kill the process.
-        request.addfinalizer(lambda: self._finalising(owner))
+        request.addfinalizer(lambda: self._finalising(owner, scope))
         return value
 
     def _identify(self, fixturedef: Any, request: Any) -> str:
@@ -54,14 +59,15 @@ class WideFixtures:
             f"{pytest_private.fixture_place(fixturedef)}::{name} for {request.node.nodeid} with {parameters}"
         )
 
-    def _finalising(self, owner: int) -> None:
+    def _finalising(self, owner: int, scope: str) -> None:
+        self.widest = min(scope, self.widest, key=len) if self.widest is not None else scope
         current = self._process.status.index
         if self._finalised[0] != current:
             self._finalised = (current, [])
         owners = self._finalised[1]
         if owner != current and owner >= 0 and owner not in owners:
             owners.append(owner)
-            self._process.note_companions(sorted(owners))
+        self._process.note_companions(sorted(owners), scope)
 
 
 def _raising(error: Exception) -> Callable[..., None]:

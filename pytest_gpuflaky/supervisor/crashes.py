@@ -1,28 +1,35 @@
 """Work out why a test process died, from what it printed."""
 
+from __future__ import annotations
+
 import contextlib
 import linecache
-import os
 import re
 import signal
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from pytest_gpuflaky.errors.model import GpuError
+from pytest_gpuflaky.ipc.journal import JournalReader
 from pytest_gpuflaky.ipc.messages import AttemptResult
+from pytest_gpuflaky.ipc.output import Source, quote
 from pytest_gpuflaky.ipc.status import Phase, SharedStatus
-from pytest_gpuflaky.ipc.workspace import Workspace
+from pytest_gpuflaky.ladder import SHARED_OUTPUT
 from pytest_gpuflaky.records.model import Attempt, SourceLine, project_path
-from pytest_gpuflaky.settings import Settings
 from pytest_gpuflaky.supervisor.watchdog import End
 
-_READ_BYTES = 1 << 20
+if TYPE_CHECKING:
+    from pytest_gpuflaky.errors import Quotation
+    from pytest_gpuflaky.ipc.output import Mask
+
 _SHOWN_CHARACTERS = 8000
 _FRAME = re.compile(r'^  File "(.+)", line (\d+) in ', re.MULTILINE)
 _PYTEST_FRAMES = re.compile(
     r'(?:^  File ".*[/\\](?:_pytest|pluggy)[/\\].*\n)(?:^  File .*\n?)*', re.MULTILINE
 )
+_PHASES: dict[int, Literal["setup", "teardown"]] = {Phase.SETUP: "setup", Phase.TEARDOWN: "teardown"}
 
 
 class Death(NamedTuple):
@@ -31,6 +38,9 @@ class Death(NamedTuple):
     error: GpuError | None
     output: str
     stacks: str
+    all_stacks: str = ""
+    """Of its descendants too, where a deadline ended it."""
+    quoted: Quotation | None = None
 
     @property
     def headline(self) -> str:
@@ -38,31 +48,70 @@ class Death(NamedTuple):
 
     @property
     def details(self) -> str:
-        parts = ("Its last output:\n" + self.output if self.output else "", self.stacks)
+        parts = ("Its last output:\n" + self.output if self.output else "", self.all_stacks or self.stacks)
         return "\n\n".join(filter(None, parts))
 
 
-def examine_death(end: End, workspace: Workspace, settings: Settings) -> Death:
+def examine_death(
+    end: End, sources: Sequence[Source], stacks: str, patterns: Sequence[str], mask: Mask
+) -> Death:
+    """The first source is the process's own output. `stacks` is what faulthandler wrote."""
     from pytest_gpuflaky.errors import classify_last_words
 
-    output = "\n".join(map(_tail, workspace.outputs)).strip()
-    stacks = _PYTEST_FRAMES.sub("", _tail(workspace.stacks).partition("\nExtension modules:")[0]).strip()
-    error = classify_last_words(output, settings.patterns)
-    return Death(_how(end), error, output[-_SHOWN_CHARACTERS:], stacks[:_SHOWN_CHARACTERS])
+    output = mask("\n".join(each.text for each in sources if not (each.name or each.shared)).strip())
+    stacks = _PYTEST_FRAMES.sub("", mask(stacks).partition("\nExtension modules:")[0]).strip()
+    quoted = quote(sources, patterns, mask)
+    # A process that hangs has no last words, and may have printed any error long before.
+    error = None if end.missed_deadline else classify_last_words(output, patterns)
+    if error and not (quoted and quoted.error.name == error.name and quoted.speaker != SHARED_OUTPUT):
+        quoted = None
+    all_stacks = mask(end.stacks)
+    if all_stacks and "most recent call first" not in all_stacks:
+        all_stacks = f"{stacks[:_SHOWN_CHARACTERS]}\n\n{all_stacks}"
+    error = error or (quoted.error if quoted else None)
+    return Death(
+        _how(end), error, output[-_SHOWN_CHARACTERS:], stacks[:_SHOWN_CHARACTERS], all_stacks, quoted
+    )
 
 
-def result_from(
+def result_of(
+    journal: JournalReader, status: SharedStatus, end: End, death: Callable[[], Death], root: Path
+) -> AttemptResult:
+    """What a process that has ended showed about the test that it was running."""
+    so_far, pending = journal.so_far, journal.pending
+    if status.phase != Phase.LEAVING or pending is None:
+        return _result_of_death(death(), end, status, so_far, root)
+    if so_far is None:
+        return pending.results.pop()
+    # Its cleanup hung or crashed.
+    attempt, so_far = so_far.attempt, so_far._replace(cut_short=pending.finalising)
+    if end.missed_deadline:
+        # After a failure or a clean pass with blocking launches, a later attempt makes up for it.
+        is_made_up = attempt.outcome == "failed" or (status.retrying and not attempt.context_ruined)
+        return so_far if is_made_up else _result_of_death(death(), end, status, so_far, root)
+    if end.killed or attempt.error or attempt.context_ruined or death().error:
+        return so_far
+    return _result_of_death(death(), end, status, so_far, root)
+
+
+def _result_of_death(
     death: Death, end: End, status: SharedStatus, so_far: AttemptResult | None, root: Path
 ) -> AttemptResult:
     """`so_far` is what the test had shown before: dying later must not erase a failure."""
     from pytest_gpuflaky.errors import root_cause
 
-    where = {Phase.SETUP: " in this test's setup", Phase.TEARDOWN: " in this test's teardown"}
+    where = {
+        Phase.SETUP: " in this test's setup",
+        Phase.TEARDOWN: " in this test's teardown",
+        Phase.LEAVING: " while its fixtures were finalised",
+    }
     message = f"The test process {death.headline}{where.get(Phase(status.phase), '')}."
     shown = (("call", "passed"),) if status.phase == Phase.TEARDOWN else ()
     before = so_far or AttemptResult(Attempt("passed", bool(status.blocking)), shown=shown)
     earlier = before.attempt
     error = root_cause([earlier.error, death.error])
+    quoted = None if earlier.error else death.quoted
+    speaker = quoted.speaker if quoted else earlier.speaker
     attempt = replace(
         earlier,
         outcome="failed",
@@ -71,6 +120,10 @@ def result_from(
         found_in=earlier.found_in if error is earlier.error else "output",
         context_ruined=earlier.context_ruined or bool(error and error.sticky),
         duration_seconds=end.test_seconds,
+        ordinary_failure=earlier.ordinary_failure or speaker == SHARED_OUTPUT,
+        speaker=speaker,
+        quotation=quoted.text if quoted and speaker else earlier.quotation,
+        phase=earlier.phase if earlier.outcome == "failed" else _PHASES.get(status.phase, "call"),
         message=message,
         traceback=f"{message}\n\n{death.details}".strip(),
         blamed=earlier.blamed or _blamed(death.stacks, root),
@@ -86,15 +139,6 @@ def _how(end: End) -> str:
     with contextlib.suppress(ValueError):
         return f"was killed by {signal.Signals(-end.status).name}"
     return f"was killed by signal {-end.status}"
-
-
-def _tail(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            file.seek(max(0, os.fstat(file.fileno()).st_size - _READ_BYTES))
-            return file.read().decode(errors="replace")
-    except OSError:
-        return ""
 
 
 def _blamed(stacks: str, root: Path) -> SourceLine | None:

@@ -15,11 +15,9 @@ from typing import Any, NoReturn
 
 from pytest_gpuflaky.ipc import forking, process_tree
 from pytest_gpuflaky.ipc.link import Link, Listener
-from pytest_gpuflaky.ipc.messages import JOB_VARIABLE, Job, Plan, TemplateKind
+from pytest_gpuflaky.ipc.messages import JOB_VARIABLE, RELAYED_SIGNALS, Job, Plan, TemplateKind
 from pytest_gpuflaky.ipc.workspace import Workspace
 from pytest_gpuflaky.settings import Settings
-
-_STOPPING = (signal.SIGINT, signal.SIGTERM)
 
 
 def entry_command(module: str) -> list[str]:
@@ -44,7 +42,7 @@ def split(
     The first template calls `meanwhile` while the supervisor starts up.
     """
     ours, theirs = Link.pair()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPPING)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED_SIGNALS)
     supervisor = forking.fork_if_alone()
     if supervisor is None:
         ours.close()
@@ -118,7 +116,7 @@ def attend(supervisor: Link, wait: Callable[[], int], workspace: Workspace) -> i
 def _passing_signals_to(supervisor: Link) -> Iterator[None]:
     before = {}
     if threading.current_thread() is threading.main_thread():
-        for number in _STOPPING:
+        for number in RELAYED_SIGNALS:
             if signal.getsignal(number) not in (signal.SIG_IGN, None):
                 before[number] = signal.signal(number, lambda got, _: supervisor.offer(("signal", got)))
         if sys.platform != "win32":

@@ -105,11 +105,14 @@ class Launcher:
         """NVML can still list a process that has just ended."""
         return [*self._started, *([] if self.portable else process_tree.descendants(os.getpid()))]
 
+    def leftovers(self, but: int = 0) -> list[int]:
+        """The processes that tests have started."""
+        found = [] if self.portable else process_tree.descendants(os.getpid())
+        return [pid for pid in found if pid != but and pid not in self._spared]
+
     def end_leftovers(self) -> None:
         """The next process must not find the card held by one that a test started."""
-        if self.portable:
-            return
-        if leftovers := set(process_tree.descendants(os.getpid())) - self._spared:
+        if leftovers := self.leftovers():
             self._drop_templates_since(min(map(process_tree.start_tick, leftovers)))
             process_tree.end_descendants(self._spared)
 

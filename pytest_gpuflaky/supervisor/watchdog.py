@@ -6,9 +6,11 @@ import os
 import queue
 import signal
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
+from pytest_gpuflaky.ipc import process_tree
 from pytest_gpuflaky.ipc.link import in_background
 from pytest_gpuflaky.ipc.messages import STACK_SIGNAL
 from pytest_gpuflaky.ipc.status import Phase, SharedStatus
@@ -21,14 +23,22 @@ _HEALTH_SECONDS = 0.5
 # CI systems follow SIGTERM with SIGKILL after as little as ten seconds, and the summary must fit in those.
 _STOP_GRACE_SECONDS = 3.0
 _FINISHING_GRACE_SECONDS = 60.0
-_CLEANUP_SECONDS = 30.0
+# Cleaning up after a failure may hang on the ruined context. Otherwise it may just be slow.
+_FAILED_CLEANUP_SECONDS, _CLEANUP_SECONDS = 30.0, 300.0
+# A process that ends this soon after a signal has ended because of it.
+_SIGNAL_SECONDS = 5.0
 _HINT_SECONDS = 1.5
 _RUNNING = (Phase.SETUP, Phase.CALL, Phase.TEARDOWN)
+_TERMINATED = Stop("The run was stopped by SIGTERM.", interrupted=True)
 
 
 class Deadlines(NamedTuple):
     test_seconds: float | None
     start_seconds: float | None = None
+    retry_seconds: float | None = None
+    """For a retry in place."""
+    replay_seconds: float | None = None
+    """For each replayed test."""
 
 
 class End(NamedTuple):
@@ -39,6 +49,7 @@ class End(NamedTuple):
     missed_deadline: float | None
     test_seconds: float
     start_seconds: float
+    stacks: str = ""
 
 
 class Abandoned(Exception):
@@ -49,7 +60,10 @@ class Watchdog:
     def __init__(self, launcher: Launcher, status: SharedStatus, workspace: Workspace) -> None:
         self._launcher, self.status, self._workspace = launcher, status, workspace
         self._events: queue.SimpleQueue[tuple[str, int]] = queue.SimpleQueue()
-        self._interrupts = self._relayed_interrupts = 0
+        self._received, self._relayed = Counter[int](), Counter[int]()
+        self._interrupts = 0
+        self._passed_on: dict[int, float] = {}
+        self._undelivered: list[int] = []
         self._kill_at = self._hint_at = math.inf
         self._process: Process | None = None
         self.stop: Stop | None = None
@@ -70,16 +84,31 @@ class Watchdog:
         while not self._events.empty():
             self._handle(*self._events.get())
 
-    def watch(self, process: Process, deadlines: Deadlines, check_health: Callable[[], object]) -> End:
+    def pause(self, seconds: float) -> bool:
+        """Sleep while no process runs. Returns whether the run goes on."""
+        time.sleep(seconds)
+        self.catch_up()
+        return self.stop is None
+
+    def watch(
+        self,
+        process: Process,
+        deadlines: Deadlines,
+        check_health: Callable[[], object],
+        tick: Callable[[], object],
+    ) -> End:
         self._process, self._kill_at, self._hint_at = process, math.inf, math.inf
         in_background(lambda: self.post("exit", process.wait()))
-        clock = _Clock(self.status, deadlines)
+        clock = Clock(self.status, deadlines)
         self.test_began_after = last_tick = time.time()
-        next_check, killed, missed = 0.0, False, None
+        next_check, killed, missed, stacks = 0.0, False, None, ""
         while (status := self._next_status()) is None:
             if clock.advance():
                 self.test_began_after = last_tick
             last_tick, now = time.time(), time.monotonic()
+            tick()
+            while self._undelivered and self.status.phase > Phase.COLLECTING:
+                self._pass_on(self._undelivered.pop(), send=True)
             if now >= next_check:
                 next_check = now + _HEALTH_SECONDS
                 check_health()
@@ -88,12 +117,27 @@ class Watchdog:
                 with contextlib.suppress(OSError):
                     os.write(2, b"\ngpuflaky: the test has not stopped. Press Ctrl-C again to kill it.\n")
             if not killed and ((missed := clock.missed()) or self._out_of_grace(now)):
+                stacks = self._stacks_of_all(process) if missed else ""
                 self._ask_for_stacks(process)
                 process.signal(KILL)
                 killed = True
         self._process = None
         clock.advance()
-        return End(status, killed, missed, clock.test_seconds, clock.start_seconds)
+        return End(status, killed, missed, clock.test_seconds, clock.start_seconds, stacks)
+
+    def ended_by_signal(self, end: End) -> bool:
+        """Whether a signal from outside has ended the process, as it would have ended plain pytest."""
+        if end.killed or self.status.phase == Phase.LEAVING:
+            return False
+        recent = any(time.monotonic() - moment < _SIGNAL_SECONDS for moment in self._passed_on.values())
+        if end.status < 0:
+            return -end.status in self._passed_on
+        return recent or signal.SIGTERM in self._passed_on
+
+    def before_restart(self) -> None:
+        """A suite's handler may have noted SIGTERM, to stop later. A new process would know nothing of it."""
+        if signal.SIGTERM in self._passed_on:
+            self.request_stop(_TERMINATED)
 
     def _next_status(self) -> int | None:
         with contextlib.suppress(queue.Empty):
@@ -111,30 +155,54 @@ class Watchdog:
         if event == "abandoned":
             self._signal(KILL)
             raise Abandoned
-        if event == "child":
+        if event == "unwanted":
+            self.terminate()
+        elif event == "child":
             self._launcher.reap_orphans()
-        elif value == signal.SIGINT:
-            self._interrupt(relayed=event == "relayed")
-        elif self.stop is None:
-            self.request_stop(Stop("The run was stopped by SIGTERM.", interrupted=True))
-            if self.status.phase < Phase.FINISHING:
-                self._signal(signal.SIGINT)
-        else:
-            self.request_stop(self.stop)
+        elif value != signal.SIGINT or not self.status.debugging:
+            # A terminal signals every process of the run, but `kill` only the one that the user started.
+            relayed = event == "relayed"
+            (self._relayed if relayed else self._received)[value] += 1
+            if not relayed or self._relayed[value] > self._received[value]:
+                self._received[value] += relayed
+                self._take_signal(value, send=relayed)
 
-    def _interrupt(self, relayed: bool) -> None:
-        """A terminal signals every process of the run, but `kill` only the one that the user started."""
-        if self.status.debugging:
-            return
-        if relayed:
-            self._relayed_interrupts += 1
-            if self._relayed_interrupts <= self._interrupts:
-                return
+    def _take_signal(self, number: int, send: bool) -> None:
+        if number == signal.SIGINT:
+            self._interrupt(send)
+        elif number != signal.SIGTERM or (self._process and process_tree.handles(self._process.pid, number)):
+            self._pass_on(number, send)
+        else:
+            self.terminate()
+
+    def terminate(self) -> None:
+        if self.stop is None and self.status.phase < Phase.FINISHING:
+            self._signal(signal.SIGINT)
+        self.request_stop(_TERMINATED)
+
+    def _pass_on(self, number: int, send: bool) -> None:
+        self._passed_on[number] = time.monotonic()
+        if send and self._process is None:
+            self._undelivered.append(number)
+        elif send:
+            self._signal(number)
+
+    def _interrupt(self, send: bool) -> None:
+        if send:
             self._signal(signal.SIGINT)
         self._interrupts += 1
         grace = math.inf if self._interrupts == 1 else 0
         self._hint_at = time.monotonic() + _HINT_SECONDS
         self.request_stop(Stop("The run was stopped by Ctrl-C.", interrupted=True), grace)
+
+    def _stacks_of_all(self, process: Process) -> str:
+        if not process_tree.AVAILABLE:
+            return ""
+        from pytest_gpuflaky.supervisor.stacks import take_stacks
+
+        return take_stacks(
+            {process.pid: "The test process"} | dict.fromkeys(self._launcher.leftovers(process.pid), "")
+        )
 
     def _signal(self, number: int) -> None:
         if self._process is not None:
@@ -153,7 +221,7 @@ class Watchdog:
                     return
 
 
-class _Clock:
+class Clock:
     """Counts the time of the current test. It stands still in a debugger, and while the job is suspended."""
 
     def __init__(self, status: SharedStatus, deadlines: Deadlines) -> None:
@@ -174,18 +242,23 @@ class _Clock:
             self._stage_seconds += step
         if status.phase in _RUNNING:
             self.test_seconds = self._stage_seconds
-        elif status.phase < Phase.REPORTING:
+        elif status.phase < Phase.REPLAYING:
             self.start_seconds += step
         return new_test
 
     def missed(self) -> float | None:
         phase, deadlines = self._status.phase, self._deadlines
         if phase in _RUNNING:
-            limit = deadlines.test_seconds
+            limit = deadlines.retry_seconds if self._status.retrying else deadlines.test_seconds
+        elif phase == Phase.REPLAYING:
+            limit = deadlines.replay_seconds
         elif phase == Phase.FINISHED:  # Exit handlers can hang too, but may well outlast a short test.
             limit = deadlines.test_seconds and max(deadlines.test_seconds, _FINISHING_GRACE_SECONDS)
         elif phase == Phase.LEAVING:
-            limit = min(_CLEANUP_SECONDS, deadlines.test_seconds or math.inf)
+            limit = min(
+                _FAILED_CLEANUP_SECONDS if self._status.failing else _CLEANUP_SECONDS,
+                deadlines.test_seconds or math.inf,
+            )
         else:
             limit = deadlines.start_seconds if phase < Phase.REPORTING else None
         return limit if limit is not None and self._stage_seconds > limit else None

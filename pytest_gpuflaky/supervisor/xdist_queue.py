@@ -64,6 +64,10 @@ class WorkerQueue:
             commits, self._commits = self._commits, 0
         return commits
 
+    def first_pending(self) -> tuple[int, ...]:
+        with self._lock:
+            return tuple(self._pending[:_TAKEN])
+
     def finish(self, notice: str | None) -> None:
         """The worker's last event is held until its process has exited, which can still go wrong."""
         self.detach()

@@ -20,7 +20,7 @@ def count_failures(session: pytest.Session, journal: Path, offsets: Sequence[int
                     pytest_private.count_early(session, report)
 
 
-class Replay:
+class ReportReplay:
     """`ordered` gives lists that grow with each report. Make this before the process runs its own tests."""
 
     def __init__(self, journal: Path, size: int, ordered: Callable[[], list[list[Any]]]) -> None:

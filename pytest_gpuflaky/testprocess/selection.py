@@ -1,29 +1,27 @@
 """Freeze the tests that the first process selected, and find them again in a later one."""
 
 import contextlib
-import enum
-import functools
 import inspect
-import itertools
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from types import MemberDescriptorType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pytest
 
 from pytest_gpuflaky.ipc.messages import RunState, SelectedTest
+from pytest_gpuflaky.testprocess.parameters import describe, may_have_swapped
 from pytest_gpuflaky.testprocess.supervised import SupervisedProcess
 
-_DEPTH, _WIDTH, _LONG = 3, 24, 80
-# pytest only numbers these in an id, and a set orders them by address.
-_TORCH_CONSTANTS = ("dtype", "layout", "memory_format", "qscheme")
+_LONG = 80
+_DIFFERENT = "its parameters were different in the new process"
+_ALIKE = "its cases come from a set and look alike, so the new process could not tell which one it was"
 
 
 class Match(NamedTuple):
     item: pytest.Item
-    same_parameters: bool
+    doubt: str = ""
+    """Why it may be another case than the selected one, if it may."""
 
 
 class CollectedTests:
@@ -46,14 +44,17 @@ class CollectedTests:
         """Tests that were added, as plain tuples, which the supervisor can read without pytest."""
         return [(*self._items[id(item)][1:], self.parameters(item), str(item.path)) for item in selected]
 
-    def find(self, selection: Sequence[SelectedTest], to_run: Sequence[bool]) -> list[Match | None]:
+    def find(
+        self, selection: Sequence[SelectedTest], to_run: Sequence[bool], retried: int = -1
+    ) -> list[Match | None]:
+        """`retried` is the place in `selection` of a test that has run, and that is to run again."""
         by_id = {(nodeid, occurrence): item for item, nodeid, occurrence in self._items.values()}
         matches: list[Match | None] = []
         unsettled = defaultdict(list)
         for position, selected in enumerate(selection):
             item = by_id.get(selected[:2])
             if item is not None and self.parameters(item) == selected.parameters:
-                matches.append(Match(item, True))
+                matches.append(Match(item))
             else:
                 matches.append(None)
                 unsettled[_family(selected.nodeid)].append(position)
@@ -67,7 +68,31 @@ class CollectedTests:
                 cases = {position: selection[position] for position in positions}
                 for position, match in self._pair(cases, free[family], to_run).items():
                     matches[position] = match
+        self._doubt_look_alikes(matches, to_run, retried)
         return matches
+
+    def find_added(self, selected: SelectedTest) -> Match | None:
+        """For a test that the suite added as it ran: the collected one, if it only added that again."""
+        items = (item for item, nodeid, _ in self._items.values() if nodeid == selected.nodeid)
+        return next((Match(item, "the suite had added it to the run") for item in items), None)
+
+    def _doubt_look_alikes(self, matches: list[Match | None], to_run: Sequence[bool], retried: int) -> None:
+        """A set orders opaque objects by address, so a numbered id may now stand for another of them."""
+        alike = defaultdict(list)
+        for item, nodeid, _ in self._items.values():
+            if "[" in nodeid:
+                alike[_family(nodeid), self.parameters(item)].append(item)
+        positions = {id(match.item): position for position, match in enumerate(matches) if match}
+        for items in (items for items in alike.values() if len(items) > 1):
+            found = [positions[id(item)] for item in items if id(item) in positions]
+            waiting = [position for position in found if to_run[position] and position != retried]
+            # If all of them are still to run, their order does not matter.
+            if (retried in found or 0 < len(waiting) < len(items)) and may_have_swapped(items):
+                for position in found:
+                    match = matches[position]
+                    matches[position] = (
+                        None if position in waiting or match is None else match._replace(doubt=_ALIKE)
+                    )
 
     def _pair(
         self, cases: dict[int, SelectedTest], free: list[pytest.Item], to_run: Sequence[bool]
@@ -81,13 +106,15 @@ class CollectedTests:
             for position, selected in cases.items():
                 candidates = waiting[selected.parameters if same_parameters else selected.nodeid]
                 if position not in found and candidates:
-                    found[position] = Match(candidates.pop(), same_parameters)
+                    found[position] = Match(candidates.pop(), "" if same_parameters else _DIFFERENT)
             used = {id(match.item) for match in found.values()}
             free = [item for item in free if id(item) not in used]
         rest = [position for position in cases if position not in found]
         # If none of them has run, running each of the new cases is what a plain run would do.
         if len(rest) == len(free) and all(to_run[position] for position in rest):
-            found.update({position: Match(item, False) for position, item in zip(rest, free, strict=True)})
+            found.update(
+                {position: Match(item, _DIFFERENT) for position, item in zip(rest, free, strict=True)}
+            )
         return found
 
     def parameters(self, item: pytest.Item) -> str:
@@ -98,7 +125,7 @@ class CollectedTests:
         digest = self._digests.get(id(value))
         if digest is None:
             try:
-                digest = _describe(value, _DEPTH)
+                digest = describe(value)
             except Exception:  # A proxy, say, whose `__dict__` is a property.
                 digest = type(value).__name__
             if len(digest) > _LONG:
@@ -115,50 +142,6 @@ def _family(nodeid: str) -> str:
 def names_a_test(config: pytest.Config) -> bool:
     """pytest then builds that file's tests to find it, so none can be left out."""
     return any("::" in argument for argument in config.args)
-
-
-def _is_torch_constant(kind: type) -> bool:
-    return kind.__name__ in _TORCH_CONSTANTS and kind.__module__ == "torch"
-
-
-def _describe(value: Any, depth: int) -> str:
-    """Runs none of the project's code: the repr of a tensor would wait for the GPU."""
-    kind: Any = type(value)
-    if kind in (str, bytes):
-        return repr(value[:4096])
-    if kind is int:
-        return hex(value)
-    if kind in (float, bool, complex) or value is None:
-        return repr(value)
-    if issubclass(kind, enum.Enum):
-        return str(value._name_)
-    if issubclass(kind, type):
-        return str(value.__qualname__)
-    if kind is type(_describe):
-        return f"{value.__qualname__}:{value.__code__.co_firstlineno}"
-    if _is_torch_constant(kind):
-        return repr(value)
-    if depth and kind is functools.partial:
-        return _describe((value.func, value.args, value.keywords), depth)
-    if depth and kind in (tuple, list):
-        return f"({','.join(_describe(each, depth - 1) for each in value[:_WIDTH])})"
-    if depth and kind is dict:
-        return _describe([part for pair in itertools.islice(value.items(), _WIDTH) for part in pair], depth)
-    if depth == _DEPTH and kind.__getattribute__ is object.__getattribute__:
-        return f"{kind.__name__}{_describe(_fields(value), 1)}"
-    return str(kind.__name__)
-
-
-def _fields(value: Any) -> list[object]:
-    kind: Any = type(value)
-    fields = dict(vars(value)) if kind.__dictoffset__ else {}
-    public = [each for name, each in fields.items() if not str(name).startswith("_")]
-    if public or kind.__hash__ is not object.__hash__:
-        return public
-    # A set orders these by address, so only what they hide can tell them apart in another process.
-    members = (pair for base in kind.__mro__ for pair in vars(base).items())
-    slots = [getattr(value, name, None) for name, each in members if type(each) is MemberDescriptorType]
-    return [*fields.values(), *slots]
 
 
 class Narrowing:

@@ -1,10 +1,8 @@
-"""What makes several processes one pytest session: the frozen selection, the handover, and the replay."""
+"""What makes several processes one pytest session: the frozen selection, and the handover."""
 
 import os
-import pickle
 import random
-from collections.abc import Generator
-from functools import cache
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -12,16 +10,17 @@ import pytest
 
 from pytest_gpuflaky.compat import pytest_private
 from pytest_gpuflaky.compat.other_plugins import merge_coverage
-from pytest_gpuflaky.ipc.messages import AttemptResult, Resume, Retry, RunState, SelectedTest
+from pytest_gpuflaky.ipc import forking
+from pytest_gpuflaky.ipc.messages import Resume, Retry, RunState, never_ran
 from pytest_gpuflaky.ipc.status import Phase
 from pytest_gpuflaky.plugin.observing import halt_now
 from pytest_gpuflaky.plugin.packing import pack, unpack
 from pytest_gpuflaky.plugin.protocols import LostItem
 from pytest_gpuflaky.plugin.run import Run
-from pytest_gpuflaky.records.model import Attempt, Notice
 from pytest_gpuflaky.testprocess import report_replay
 from pytest_gpuflaky.testprocess.dependencies import Dependencies
 from pytest_gpuflaky.testprocess.selection import CollectedTests, Match, Narrowing, names_a_test
+from pytest_gpuflaky.testprocess.silent_replay import SilentReplay
 from pytest_gpuflaky.testprocess.supervised import SupervisedProcess
 from pytest_gpuflaky.testprocess.warm import WarmStarts
 
@@ -39,11 +38,10 @@ class SessionHandover:
         self._warm = warm
         self._collected = CollectedTests()
         self._unhealthy_collection: dict[str, pytest.CollectReport] = {}
-        self._selection: list[pytest.Item] | None = None
         self._narrowing: Narrowing | None = None
         self._dependencies: Dependencies | None = None
         self._resumed = False
-        self._replay: report_replay.Replay | None = None
+        self._replay: report_replay.ReportReplay | None = None
         vars(self._config.option).update(process.state.seed_options)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -72,18 +70,11 @@ class SessionHandover:
         self._config.option.continue_on_collection_errors = True  # The first process went on.
         if folder := process.state.basetemp:
             # xdist's workers share files through the parent of theirs.
-            apart = (
-                f"-{process.job.number}"
-                if process.job.plan.xdist
-                else f"{os.sep}process-{process.job.number}"
-            )
+            apart = f"-{process.job.number}" if process.worker else f"{os.sep}process-{process.job.number}"
             os.makedirs(folder, exist_ok=True)
             pytest_private.set_basetemp(self._config, Path(folder + apart))
         if isinstance(task, Retry) and task.narrow and not self._needs_every_item():
-            selection = self._selected()
-            self._narrowing = Narrowing(
-                process, [selection[index] for index in (*task.companions, task.index)]
-            )
+            self._narrowing = Narrowing(process, [process.selection[position] for position in task.positions])
             self._config.pluginmanager.register(self._narrowing)
 
     def _needs_every_item(self) -> bool:
@@ -116,7 +107,9 @@ class SessionHandover:
             self._warm.uninstall()
         if pytest_private.is_xdist_controller(self._config):
             return (yield)
+        forking.thaw()
         self._collected.add(session.items)
+        self._run.watch_fixtures()
         if task is None:
             self._begin(session)
         else:
@@ -126,15 +119,17 @@ class SessionHandover:
                 process.carry(RunState(collection_ruin=ruin))
                 self._decline(ruin)
             self._retry(session, task) if isinstance(task, Retry) else self._resume(session, task)
-        expected = len(session.items)
         try:
             result = yield
         finally:
-            if self._selection is not None:
-                session.items = self._selection
-        stopped = session.shouldfail or session.shouldstop
-        if self._selection is not None and process.status.begun < expected and not stopped:
-            process.notices.append(Notice(_LEFT_OUT.format(expected - process.status.begun), "error"))
+            process.schedule.show_all()
+        if isinstance(task, Resume) and not (session.shouldfail or session.shouldstop):
+            if process.schedule.left_out > 0:
+                process.fail_run(_LEFT_OUT.format(process.schedule.left_out))
+            elif process.owes_replay and process.has_run and process.restarts:
+                process.make_way(
+                    process.schedule.items[process.status.index]
+                )  # The session's own checks need it.
         return result
 
     def _begin(self, session: pytest.Session) -> None:
@@ -149,91 +144,133 @@ class SessionHandover:
             )
         )
         self._collected = CollectedTests()
-        for position, item in enumerate(session.items):
-            process.place(item, position)
+        process.schedule.plan(session.items, range(len(session.items)))
+        if process.worker is None:
+            process.schedule.follow(session)
         process.prepare_for_tests()
         self._run.start(session)
 
     def _resume(self, session: pytest.Session, task: Resume) -> None:
-        process = self._process
-        done = task.done.ljust(len(self._selected()), b"\0")
-        matches = self._collected.find(self._selected(), [not finished for finished in done])
+        process, pending = self._process, task.pending
+        done = task.done.ljust(len(process.selection), b"\0")
+        matches = self._find_all([not finished for finished in done], pending.index if pending else -1)
         self._take_over(session, task, matches, done)
-        items = session.items
-        to_run = [index for index, finished in enumerate(done) if not finished]
-        if not process.job.plan.xdist:  # There, the controller says which tests to run.
-            if task.pending is not None:
-                to_run.sort(key=lambda index: index != task.pending.index)  # type: ignore[union-attr]
-            self._selection, session.items = session.items, [items[index] for index in to_run]
-        for position in to_run:
-            process.place(items[position], position)
+        to_run = [position for position, finished in enumerate(done) if not finished]
+        to_run.sort(key=lambda position: pending is None or position != pending.index)
+        process.schedule.plan(session.items, to_run)
+        if process.worker is None:  # Under xdist, the controller says which tests to run.
+            process.schedule.follow(session, to_run, list(process.state.added))
         process.prepare_for_tests()
         if task.stop is not None:
-            if task.pending is None:
+            if pending is None:
                 halt_now(session, task.stop)
             process.status.stop = 1
-        self._run.start(session, task.lost_because, may_stop=task.pending is None)
-        if task.pending is None and (session.shouldfail or session.shouldstop):
+        why_not = _why_not_retried(matches[pending.index]) if pending and pending.in_place else ""
+        if not (task.stop or task.lost_because):
+            self._put_state_back(task, task.queued if process.worker else to_run, why_not)
+        process.schedule.show_remaining()
+        self._run.start(session, task.lost_because, may_stop=pending is None, why_not_in_place=why_not)
+        if pending is None and (session.shouldfail or session.shouldstop):
             halt_now(session, None)
+
+    def _find_all(self, to_run: list[bool], retried: int) -> list[Match | None]:
+        process = self._process
+        collected = len(process.selection) - len(process.state.added)
+        matches = self._collected.find(process.selection[:collected], to_run, retried)
+        return [*matches, *map(self._collected.find_added, process.selection[collected:])]
+
+    def _put_state_back(self, task: Resume, to_run: Sequence[int], why_not_in_place: str) -> None:
+        process, pending = self._process, task.pending
+        in_place = bool(pending and pending.in_place and not why_not_in_place)
+        repeats = bool(
+            pending
+            and pending.policy
+            and pending.policy.quarantined
+            and len(pending.results) < process.settings.repeat
+        )
+        only_reported = -1 if pending is None or in_place or repeats else pending.index
+        following = next((position for position in to_run if position != only_reported), None)
+        if (
+            following is not None
+            and self._run.rule_book.rules_for(process.schedule.items[following]).isolated
+        ):
+            process.status.replayed, process.owes_replay = -1, bool(task.replay.tests)
+            return
+        interrupted = process.nodeid_at(pending.index) if pending else ""
+        companions = pending.companions if pending and in_place else []
+        SilentReplay(process, self._run.fixtures, interrupted).run(task.replay, companions, following)
+        if pending is None and task.replay.tests:
+            process.judge(None)
 
     def _take_over(
         self, session: pytest.Session, task: Resume, matches: list[Match | None], done: bytes
     ) -> None:
-        process, selected = self._process, self._selected()
+        process, selected = self._process, self._process.selection
         self._collected, self._resumed = CollectedTests(), True
         session.items = [
             match.item if match else LostItem.of(session, test)
             for match, test in zip(matches, selected, strict=True)
         ]
-        session.testscollected = len(selected)
+        session.testscollected = len(selected) - len(process.state.added)
         if self._dependencies is not None:
             self._dependencies.restore(matches)
         self._run.quarantining.collected = process.state.collected
-        if not process.job.plan.xdist:
+        if process.worker is None:
             for report in unpack(process.state.collection_reports)[0]:
                 if report.nodeid not in self._unhealthy_collection:
                     self._config.hook.pytest_collectreport(report=report)
             report_replay.count_failures(session, process.workspace.journal, task.failure_offsets)
             session.testsfailed = max(session.testsfailed, process.state.failures)
             ordered = self._run.ordered_results
-            self._replay = report_replay.Replay(process.workspace.journal, task.journal_bytes, ordered)
+            self._replay = report_replay.ReportReplay(process.workspace.journal, task.journal_bytes, ordered)
         last = session.items[task.last_index] if task.last_index >= 0 else None
         reported = len({entry.nodeid for entry, finished in zip(selected, done, strict=True) if finished})
         process.streams.unhush()
         process.console.take_over(last, task.column, reported, failed=bool(task.failure_offsets))
-        process.notices += [Notice(text, "error") for text in process.state.errors]
         merge_coverage(process.workspace.all_coverage())
 
     def _retry(self, session: pytest.Session, task: Retry) -> NoReturn:
-        process, selected = self._process, self._selected()
-        wanted = [*task.companions, task.index]
-        *companions, match = self._collected.find(
-            [selected[index] for index in wanted], [False] * len(wanted)
+        process, selected = self._process, self._process.selection
+        matches = (
+            self._find_all([False] * len(selected), task.index)
+            if self._narrowing is None
+            else self._find_some(task.positions)
         )
-        if match is None or None in companions:
+        match = matches[task.index]
+        if match is None or any(matches[position] is None for position in task.companions):
             errors = [report.longreprtext for report in self._unhealthy_collection.values() if report.failed]
-            self._decline(f"it was not collected again with the same id{_last_line(errors)}")
-        if not match.same_parameters:
-            self._decline("its parameters were different in the new process")
+            self._decline(_why_not_retried(None) + _last_line(errors))
+        if why_not := _why_not_retried(match):
+            self._decline(why_not)
         if self._narrowing is not None and match.item.get_closest_marker("skip"):
             self._decline("it was marked to be skipped")
-        if self._dependencies is not None and process.state.dependencies:
-            self._dependencies.restore(self._collected.find(selected, [False] * len(selected)))
-        session.items = [each.item for each in (*companions, match) if isinstance(each, Match)]
+        if self._dependencies is not None:
+            self._dependencies.restore(matches)
+        # Only those at its positions are ever looked at.
+        items = [each.item if each else match.item for each in matches]
+        replay = task.replay._replace(
+            tests=tuple(test for test in task.replay.tests if matches[test.position])
+        )
+        session.items = [items[position] for position in task.positions if matches[position]]
         process.streams.unhush()
-        for item, position in zip(session.items, wanted, strict=True):
-            process.place(item, position)
+        process.schedule.plan(items, [task.index])
         process.prepare_for_tests()
-        self._run.retry(match.item, session.items[:-1])
+        SilentReplay(process, self._run.fixtures).run(replay, (), task.index)
+        self._run.retry(match.item, [items[position] for position in task.companions], task.printed_error)
+
+    def _find_some(self, positions: list[int]) -> list[Match | None]:
+        selected = self._process.selection
+        found = self._collected.find(
+            [selected[position] for position in positions], [False] * len(positions), len(positions) - 1
+        )
+        by_position = dict(zip(positions, found, strict=True))
+        return [by_position.get(position) for position in range(len(selected))]
 
     def _decline(self, reason: str) -> NoReturn:
         """Leave without running a test."""
         process = self._process
-        process.note(AttemptResult(Attempt("failed", False, ending="never_ran", message=reason)), whole=True)
+        process.note(never_ran(reason), whole=True)
         process.leave()
-
-    def _selected(self) -> list[SelectedTest]:
-        return _read_selection(self._process.workspace.selection)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
@@ -260,12 +297,10 @@ class SessionHandover:
         process.status.phase = Phase.FINISHED
 
 
-@cache
-def _read_selection(path: Path) -> list[SelectedTest]:
-    try:
-        return list(map(SelectedTest._make, pickle.loads(path.read_bytes())))
-    except (FileNotFoundError, EOFError, pickle.UnpicklingError):
-        return []  # The first process died in collection.
+def _why_not_retried(match: Match | None) -> str:
+    if match is None:
+        return "it was not collected again with the same id"
+    return match.doubt
 
 
 def _last_line(texts: list[str]) -> str:

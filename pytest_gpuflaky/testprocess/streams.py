@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from collections.abc import Iterator
 
 import pytest
 
@@ -16,15 +17,11 @@ class Streams:
     def __init__(self, config: pytest.Config, workspace: Workspace) -> None:
         self._config, self._workspace = config, workspace
         self._hushed: list[tuple[int, int]] = []
-        self._untee: int | None = None
+        self._teed: dict[int, int] = {}
 
     @property
     def descriptors(self) -> list[int]:
         return [number for pair in self._hushed for number in pair]
-
-    @property
-    def teeing(self) -> bool:
-        return self._untee is not None
 
     @property
     def captured(self) -> bool:
@@ -66,17 +63,40 @@ class Streams:
             os.close(quiet)
             os.close(real)
 
-    def start_teeing(self, path: str) -> None:
-        """Also under capture, which is off between a test's phases, when a GPU library's thread can abort."""
-        tee = os.open(path, os.O_WRONLY | os.O_NOCTTY)
-        self._untee = self._replace_real(2, tee)
-        os.close(tee)
+    def start_teeing(self, inlets: dict[int, str]) -> None:
+        self.flush()
+        for standard, path in inlets.items():
+            tee = os.open(path, os.O_WRONLY | os.O_NOCTTY)
+            self._teed[standard] = self._replace_real(standard, tee)
+            os.close(tee)
 
     def stop_teeing(self) -> None:
-        if self._untee is not None:
-            os.close(self._replace_real(2, self._untee))
-            os.close(self._untee)
-            self._untee = None
+        self.flush()
+        while self._teed:
+            standard, real = self._teed.popitem()
+            with contextlib.suppress(OSError):
+                os.close(self._replace_real(standard, real))
+                os.close(real)
+
+    @contextlib.contextmanager
+    def silenced(self, inlets: dict[int, str]) -> Iterator[None]:
+        """What a replayed test prints has been seen once already.
+
+        A server that it starts keeps these streams, so uncaptured ones lead to tees, which reopen later.
+        """
+        self.flush()
+        log, reals = pytest_private.log_file_stream(self._config), {}
+        for descriptor in (1, 2, *([log.fileno()] if log else [])):
+            quiet = os.open(inlets.get(descriptor, os.devnull), os.O_WRONLY | getattr(os, "O_NOCTTY", 0))
+            reals[descriptor] = self._replace_real(descriptor, quiet)
+            os.close(quiet)
+        try:
+            yield
+        finally:
+            self.flush()
+            for descriptor, real in reals.items():
+                os.close(self._replace_real(descriptor, real))
+                os.close(real)
 
     def _real(self, standard: int) -> int:
         captured = pytest_private.capture_files(self._config)
@@ -87,7 +107,7 @@ class Streams:
         real = self._real(standard)
         before = os.dup(real)
         for descriptor in {real, standard} if os.path.sameopenfile(real, standard) else {real}:
-            os.dup2(replacement, descriptor, inheritable=descriptor == standard)
+            os.dup2(replacement, descriptor, inheritable=descriptor == standard <= 2)
         return before
 
     def flush(self) -> None:

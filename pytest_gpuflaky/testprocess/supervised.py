@@ -5,40 +5,53 @@ import faulthandler
 import os
 import pickle
 import random
+import shutil
 import sys
+from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
 import pytest
 
-from pytest_gpuflaky.compat import pytest_private
+from pytest_gpuflaky.compat import other_plugins, pytest_private
 from pytest_gpuflaky.compat.other_plugins import CoverageKeeper
+from pytest_gpuflaky.gpu.environment import looks_secret
+from pytest_gpuflaky.gpu.memory import Reading
 from pytest_gpuflaky.gpu.model import Environment
-from pytest_gpuflaky.ipc import forking, process_tree
+from pytest_gpuflaky.gpu.presence import CardCensus, cards_seen, why_no_gpu
+from pytest_gpuflaky.ipc import process_tree
 from pytest_gpuflaky.ipc.journal import JournalWriter, Kind
 from pytest_gpuflaky.ipc.link import Link
 from pytest_gpuflaky.ipc.messages import (
     STACK_SIGNAL,
     AttemptResult,
+    Conclusion,
     Job,
     PendingTest,
     Resume,
     Role,
     RunState,
+    SelectedTest,
 )
+from pytest_gpuflaky.ipc.output import Source
 from pytest_gpuflaky.ipc.status import Phase, SharedStatus, open_status
 from pytest_gpuflaky.ipc.workspace import Workspace
 from pytest_gpuflaky.ladder import Policy, Stop
 from pytest_gpuflaky.plugin.markers import Rules
-from pytest_gpuflaky.plugin.observing import ObservingProcess
-from pytest_gpuflaky.plugin.packing import PackedWarning, pack
-from pytest_gpuflaky.plugin.recorder import NEW_PROCESS
+from pytest_gpuflaky.plugin.observing import ObservingProcess, own_imports
+from pytest_gpuflaky.plugin.outcomes import NEW_PROCESS
+from pytest_gpuflaky.plugin.packing import LONGEST_SECTION, PackedWarning, pack
 from pytest_gpuflaky.records.model import Attempt, Notice
+from pytest_gpuflaky.testprocess.schedule import Schedule
 from pytest_gpuflaky.testprocess.streams import Streams
 
+# The tests need the temporary folder too. These are the journal's shares of the space that was free.
+_SECTION_SHARE, _TRIMMING_SHARE, _LARGEST_SHARE = 1 / 32, 1 / 16, 1 / 4
+_TRIMMED_SECTION = 2000
 _SETUP, _REPORTING, _DONE = int(Phase.SETUP), int(Phase.REPORTING), int(Kind.DONE)
 # Taken now: a test that is handed over may have left these patched.
-_exit, _dumps = os._exit, pickle.dumps
+_exit, _dumps, _stat = os._exit, pickle.dumps, os.stat
 
 
 class SupervisedProcess(ObservingProcess):
@@ -55,12 +68,21 @@ class SupervisedProcess(ObservingProcess):
         self._journal: JournalWriter | None = None
         self.collects_partly = False
         """Whether it has left tests out, so that a copy of it would be of no use for another job."""
-        self._positions: dict[int, tuple[int, ...]] = {}
+        self.schedule = Schedule(self.carry)
+        self.owes_replay = False
+        """Whether it has put the replay off, for an isolated test."""
+        self.worker = job.plan.worker
         self._usual = Policy(self.settings.retries, self.settings.retry_on, self.settings.fail_on)
         self._coverage = CoverageKeeper()
         self._properties: list[tuple[str, str]] = []
         self._properties_noted = 0
-        self._has_run = self._asked_to_block = self._uncaptured = False
+        self.has_run = self._asked_to_block = self._uncaptured = self._awaits_logstart = False
+        self._reports_pending = False
+        self._free_bytes = 0
+        self._variables: object = None
+        self._secrets = {pair for pair in self.environ.items() if looks_secret(pair[0])}
+        self._census: CardCensus | None = None
+        self._real_files: dict[str, str] = {}
         self.workspace = Workspace(job.workspace)
         self.streams = Streams(config, self.workspace)
         self.links: list[Link] = []
@@ -80,6 +102,11 @@ class SupervisedProcess(ObservingProcess):
         self.restarts, self.role = True, job.role
         self.pending = job.task.pending if isinstance(job.task, Resume) else None
         self.state = job.state
+        vars(self).pop("selection", None)
+        self._is_new = self.role is Role.SUCCESSOR
+        self.failed_earlier = isinstance(job.task, Resume) and bool(
+            job.task.failure_offsets or job.state.failures
+        )
         self.started_at = self.state.started_at or self.started_at
         if process_tree.AVAILABLE and self.settings.start != "spawn":
             process_tree.die_with_parent()
@@ -130,29 +157,64 @@ class SupervisedProcess(ObservingProcess):
         self.streams.capture_where_known(keep=not self.job.number)
         self.status.capturing = self.streams.captured
 
-    def place(self, item: pytest.Item, position: int) -> None:
-        """Note where in the run's selection a test is that this process may run."""
-        self._positions[id(item)] = (*self._positions.get(id(item), ()), position)
+    @cached_property
+    def selection(self) -> list[SelectedTest]:
+        """As the processes before this one left it."""
+        return [*self.workspace.read_selection(), *self.job.state.added]
+
+    def nodeid_at(self, position: int) -> str:
+        return self.selection[position].nodeid
 
     def prepare_for_tests(self) -> None:
+        status, state = self.status, self.state
         self._coverage, self._properties = CoverageKeeper(), pytest_private.suite_properties(self.config)
-        self.status.blocking = self.blocking.in_force()
-        self.status.column = self.status.column if self.job.number else self.console.column
-        forking.thaw()
+        status.blocking = self.blocking.in_force()
+        status.column = status.column if self.job.number else self.console.column
+        status.retrying = self.role is Role.RETRY
+        self._census = CardCensus(state.cards, state.cards_in_collection)
+        if self.role is Role.FIRST and (cards := cards_seen()):
+            self.carry(RunState(cards=cards, cards_in_collection=cards))
+        self._listen()
+        with contextlib.suppress(OSError):
+            self._free_bytes = shutil.disk_usage(self.workspace.folder).free + (
+                self._journal.size if self._journal else 0
+            )
+        if self.role is not Role.RETRY:
+            self.note_ran("", None)
+        status.phase = Phase.REPORTING
+
+    def _listen(self) -> None:
+        """Put stacks and uncaptured output where the supervisor can read them."""
+        self._uncaptured = not self.streams.captured
+        self.streams.start_teeing(self.ask("inlets", [1, 2] if self._uncaptured else [2]) or {})
+        offsets = zip(("stdout_offset", "stderr_offset"), self.workspace.streams, strict=True)
+        self._real_files = {
+            name: os.readlink(path) for name, path in offsets if self.workspace.is_real_file(path)
+        }
+        if process_tree.AVAILABLE:
+            process_tree.admit_tracers_of(self.job.supervisor_pid)
         with contextlib.suppress(OSError):
             stacks = os.open(self.workspace.stacks, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-            faulthandler.enable(stacks)
+            # Once it is on, this only changes the file. Switching it on would replace a JVM's handlers.
+            if faulthandler.is_enabled():
+                faulthandler.enable(stacks)
             if STACK_SIGNAL is not None:
                 faulthandler.register(STACK_SIGNAL, stacks)
-        if path := self.ask("tee"):
-            self.streams.start_teeing(path)
-            self._uncaptured = not self.streams.captured
+
+    @contextlib.contextmanager
+    def replaying(self) -> Iterator[None]:
+        inlets = self.ask("inlets", [1, 2], True) if self._uncaptured else {}
+        self.streams.flush()
+        self.ask("drain")
+        self.status.phase, self.has_run = Phase.REPLAYING, True
+        with self.console.muted(), self.streams.silenced(inlets):
+            yield
+        self.ask("drain")
         self.status.phase = Phase.REPORTING
 
     def stop_teeing(self) -> None:
-        if self.streams.teeing:
-            self.streams.stop_teeing()
-            self.ask("drain")
+        self.streams.stop_teeing()
+        self.ask("drain")
 
     def watch_machine(self) -> Stop | None:
         return self.stop()
@@ -164,50 +226,120 @@ class SupervisedProcess(ObservingProcess):
     def examine(self, attempt: Attempt, cards: tuple[str, ...]) -> Attempt:
         return self.ask("examine", attempt, cards) or attempt
 
-    def conclusion(self) -> tuple[Environment, list[Notice]]:
-        environment, notices = self.ask("conclusion", dict(os.environ)) or (Environment(), [])
-        return environment, [*notices, *self.notices]
+    def conclusion(self) -> Conclusion:
+        self.why_gpu_is_gone()
+        theirs = self.ask("conclusion", dict(os.environ), self._telling_series()) or Conclusion(
+            Environment(), [], []
+        )
+        return theirs._replace(notices=[*theirs.notices, *self.state.notices, *self.notices])
+
+    def judge(self, result: AttemptResult | None) -> PendingTest:
+        pending: PendingTest = self.ask("judge", result)
+        return pending
+
+    def fail_run(self, text: str) -> None:
+        if (notice := Notice(text, "error")) not in self.state.notices:
+            self.carry(RunState(notices=[notice]))
+            self.ask("note_failure")
+
+    def why_gpu_is_gone(self) -> str:
+        if self.role is Role.FIRST or self._census is None:
+            return ""
+        gone = self._census.why_fewer()
+        if gone and self.role is Role.SUCCESSOR:
+            self.fail_run(f"{gone} Tests may have skipped, or run on the CPU, so the run fails.")
+        return gone or (why_no_gpu(os.environ) if self.status.retrying and self.state.lacked_gpu else "")
+
+    def _note_cards(self) -> None:
+        if not self.state.cards and (cards := cards_seen()):
+            self.carry(RunState(cards=cards))
+
+    def note_ran(self, nodeid: str, earlier: tuple[int, float, str, bool] | None) -> Reading:
+        reading = super().note_ran(nodeid, earlier)
+        self._write(Kind.RAN, _dumps((earlier, reading)), self.status.index if nodeid else -1)
+        if reading.cards:
+            self._note_cards()
+        return reading
+
+    def note_shortage(self, cards: tuple[str, ...]) -> None:
+        self.ask("out_of_memory", cards, os.getpid())
 
     def begin(self, item: pytest.Item, rules: Rules) -> PendingTest | None:
         status = self.status
-        if rules.isolated and self._has_run and self.restarts and self.role is not Role.RETRY:
-            self._make_way_for(item)
-        positions = self._positions.get(id(item), (-1,))
-        status.index = positions[0]
-        if len(positions) > 1:  # A hook has selected it more than once.
-            self._positions[id(item)] = positions[1:]
+        if (
+            (rules.isolated or self.owes_replay)
+            and self.has_run
+            and self.restarts
+            and self.role is not Role.RETRY
+        ):
+            self.make_way(item)
+        status.index = self.schedule.begin(item)
         status.begun += 1
         status.debugging = 0
+        self._awaits_logstart = self.role is not Role.RETRY
         if rules.policy is not self._usual and rules.policy != self._usual:
             self._write(Kind.POLICY, _dumps(rules.policy))
         else:
             self._usual = rules.policy
         if self.pending is not None and self.pending.index == status.index:
-            pending, self.pending = self.pending, None
+            pending, self.pending, self._reports_pending = self.pending, None, True
             return pending
         return None
 
-    def _make_way_for(self, item: pytest.Item) -> None:
-        call = pytest_private.finalise_everything(item)
+    def make_way(self, item: pytest.Item) -> NoReturn:
+        """End this process between two tests, of which `item` is one."""
+        call = pytest_private.finalise_within(item, None)
         if call.excinfo is not None:
             text = f"A fixture failed in its teardown, before {item.nodeid} got a process of its own:"
-            self.carry(RunState(errors=[f"{text}\n{call.excinfo.exconly()}"]))
+            self.fail_run(f"{text}\n{call.excinfo.exconly()}")
         self.leave()
 
     def begin_run(self) -> None:
-        status = self.status
-        self._has_run = True
+        status, marks = self.status, self._log_marks
+        self.has_run = True
         status.runs += 1
         status.phase = _SETUP
         if self.blocking.touched:
             status.blocking = self.blocking.in_force()
+        if not self._awaits_logstart:
+            self.mark_output()
+        if self.settings.logs:
+            super().begin_run()
+            if self._log_marks != marks:
+                self._write(Kind.LOG_MARKS, _dumps(self._log_marks))
+
+    def mark_output(self) -> None:
+        self._awaits_logstart = False
         if self._uncaptured:
+            self.streams.flush()
             self.ask("drain", True)
+        for name, path in self._real_files.items():
+            try:
+                setattr(self.status, name, _stat(path).st_size)
+            except OSError:  # Its output is then not read, so that it is not taken for a later test's.
+                setattr(self.status, name, -1)
+
+    def uncaptured_output(self) -> list[Source]:
+        logs = super().uncaptured_output()
+        if not self._uncaptured:
+            return logs
+        self.streams.flush()
+        self.ask("drain")
+        return [*self.workspace.read_streams(self.status, self.worker), *logs]
+
+    def may_have_spoken(self, report: pytest.TestReport) -> bool:
+        return super().may_have_spoken(report) or (self._uncaptured and self._has_had_children())
 
     def set_up(self, report: pytest.TestReport) -> None:
-        if self.job.number and self.status.runs == 1 and self.role is not Role.RETRY:
+        if self._is_new and not self.status.retrying:
+            self._is_new = False
             setattr(report, NEW_PROCESS, True)
         self._note_basetemp()
+        if (variables := other_plugins.raw_environment()) != self._variables:
+            self._variables = dict(variables)
+            if news := {pair for pair in os.environ.items() if looks_secret(pair[0])} - self._secrets:
+                self._secrets |= news
+                self.ask("note_variables", dict(news))
 
     def _note_basetemp(self) -> None:
         if not self.state.basetemp and (folder := pytest_private.used_basetemp(self.config)):
@@ -220,10 +352,14 @@ class SupervisedProcess(ObservingProcess):
             self.carry(RunState(suite_properties=[each for each in self._properties if each not in earlier]))
 
     def note(self, result: AttemptResult, whole: bool) -> None:
+        self._note_cards()
+        if result.attempt.obstacle:
+            self.carry(RunState(lacked_gpu=True))
         self._write(Kind.RESULT if whole else Kind.SO_FAR, _dumps(result))
 
-    def note_companions(self, companions: list[int]) -> None:
-        self._write(Kind.COMPANIONS, _dumps(companions))
+    def note_companions(self, companions: list[int], scope: str) -> None:
+        if self.status.phase != Phase.REPLAYING:
+            self._write(Kind.COMPANIONS, _dumps((companions, scope)))
 
     def carry(self, news: RunState) -> None:
         """Leave something for the processes after this one."""
@@ -237,12 +373,23 @@ class SupervisedProcess(ObservingProcess):
             self._note_properties()
         if self._coverage.active and self._coverage.is_due():
             self._save_coverage()
-        if not self.job.plan.xdist:  # There, the controller keeps the reports.
-            failed = any(report.outcome == "failed" for report in reports)
-            self._write(Kind.FAILED if failed else Kind.DONE, pack(reports, recorded))
+        self.schedule.end(repeated=self._reports_pending)
+        if self.worker is None:  # Under xdist, the controller keeps the reports.
+            self._write_reports(reports, recorded)
             self.status.phase = _REPORTING
-        if self._uncaptured:  # Keeps the test's standard error beside its line of progress.
-            self.ask("drain")
+        self._reports_pending = False
+
+    def _write_reports(self, reports: list[pytest.TestReport], recorded: list[PackedWarning]) -> None:
+        failed = any(report.outcome == "failed" for report in reports)
+        if failed and self._reports_pending:
+            self.failed_earlier = True
+            self.ask("note_failure")
+        size, free = self._journal.size if self._journal else 0, self._free_bytes or sys.maxsize
+        if size > _LARGEST_SHARE * free:
+            self._give_up_journal("the tests need the space that is left")
+        roomy = failed or size < _TRIMMING_SHARE * free
+        longest = min(LONGEST_SECTION, int(_SECTION_SHARE * free)) if roomy else _TRIMMED_SECTION
+        self._write(Kind.FAILED if failed else _DONE, pack(reports, recorded, longest))
 
     def sent(self) -> None:
         """xdist's controller has been sent the test's reports."""
@@ -251,6 +398,14 @@ class SupervisedProcess(ObservingProcess):
 
     def leave(self) -> NoReturn:
         self.status.phase = Phase.LEAVING
+        if self.role is not Role.RETRY:
+            with own_imports():
+                self.schedule.absorb(repeated=self._reports_pending)
+                self._note_cards()
+                self.why_gpu_is_gone()
+        self.exit()
+
+    def exit(self) -> NoReturn:
         self._note_basetemp()
         self._note_properties()
         if self._coverage.active:
@@ -269,23 +424,21 @@ class SupervisedProcess(ObservingProcess):
         try:
             self.workspace.selection.write_bytes(_dumps(selected))
         except OSError as error:
-            self._give_up_journal(error)
+            self._give_up_journal(error.strerror)
 
-    def _write(self, kind: int, payload: bytes) -> None:
+    def _write(self, kind: int, payload: bytes, position: int | None = None) -> None:
         if self._journal is not None:
             try:
-                self._journal.append(kind, self.status.index, payload)
+                self._journal.append(kind, self.status.index if position is None else position, payload)
             except OSError as error:
-                self._give_up_journal(error)
+                self._give_up_journal(error.strerror)
 
-    def _give_up_journal(self, error: OSError) -> None:
+    def _give_up_journal(self, why: str | None) -> None:
         self._journal, self.restarts, self.status.journal_failed = None, False, 1
         self.why_no_restart = "the journal could not be written"
         folder = Path(self.job.workspace).parent
         self.notices.append(
-            Notice(
-                f"Could not write the journal in {folder}: {error.strerror}. Free some space, or set TMPDIR."
-            )
+            Notice(f"Could not write the journal in {folder}: {why}. Free some space, or set TMPDIR.")
         )
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpuflaky.ipc.link import Link, in_background
+from pytest_gpuflaky.ipc.messages import Worker
 from pytest_gpuflaky.ipc.workspace import Workspace
 from pytest_gpuflaky.settings import Settings
 from pytest_gpuflaky.supervisor.front import entry_command, make_plan, spawn_supervisor
@@ -41,7 +42,7 @@ def run_worker(channel: Any, arguments: tuple[Any, ...]) -> None:
         os.getcwd(),
         arguments=(source, arguments),
         verbose=given["verbose"],
-        xdist=True,
+        worker=Worker(arguments[0]["workerid"], arguments[0]["workercount"] > 1),
     )
     _relay(channel, budget, *spawn_supervisor(plan, workspace))
     workspace.remove()

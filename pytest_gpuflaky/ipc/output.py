@@ -1,0 +1,85 @@
+"""Read what a test's processes have written to files since the test began."""
+
+import contextlib
+import glob
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from pytest_gpuflaky.ipc.messages import Worker
+from pytest_gpuflaky.ladder import SHARED_OUTPUT
+
+if TYPE_CHECKING:
+    from pytest_gpuflaky.errors import Quotation
+
+# A child may write gigabytes. An error stands where it began to go wrong, or where it ended.
+_HEAD, _TAIL = 1 << 18, 1 << 20
+
+Mask = Callable[[str], str]
+LogMarks = dict[str, tuple[int, int, int]]
+"""Each log file's inode, size and checksum when a test began."""
+
+
+class Source(NamedTuple):
+    text: str
+    name: str | None = None
+    """That of a log file."""
+    shared: bool = False
+    """Whether other xdist workers may have written it."""
+
+
+def bounded(text: str) -> str:
+    return text if len(text) <= _HEAD + _TAIL else f"{text[:_HEAD]}\n[...]\n{text[-_TAIL:]}"
+
+
+def quote(sources: Sequence[Source], patterns: Sequence[str], mask: Mask) -> "Quotation | None":
+    """The GPU error in these sources. One that is surely this test's comes first."""
+    from pytest_gpuflaky.errors import quote_output
+
+    for source in sorted(sources, key=lambda source: source.shared):
+        if found := quote_output(source.text, patterns, mask=mask):
+            speaker = " in ".join(filter(None, (found.speaker, source.name))) or "its output"
+            return found._replace(speaker=SHARED_OUTPUT if source.shared else speaker)
+    return None
+
+
+def read_since(path: Path | str, offset: int = 0) -> str:
+    try:
+        with open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            head = file.read(_HEAD) if file.seek(offset if offset <= size else 0) < size else b""
+            gap = size - _TAIL > file.tell()
+            file.seek(max(file.tell(), size - _TAIL))
+            return (head + b"\n[...]\n" * gap + file.read(_TAIL)).decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def mark_logs(patterns: Sequence[str]) -> LogMarks:
+    marks = {}
+    for path in (path for pattern in patterns for path in glob.iglob(pattern, recursive=True)):
+        if os.path.isfile(path):
+            with contextlib.suppress(OSError):
+                status = os.stat(path)
+                marks[path] = (status.st_ino, status.st_size, _checksum(path, status.st_size))
+    return marks
+
+
+def read_logs(patterns: Sequence[str], marks: LogMarks, worker: Worker | None) -> Iterator[Source]:
+    for path, (inode, _, _) in mark_logs(patterns).items():
+        known, offset, checksum = marks.get(path, (inode, 0, 0))
+        # A server that starts anew often writes its file anew, or rotates it.
+        is_same = known == inode and _checksum(path, offset) == checksum
+        if text := read_since(path, offset if is_same else 0):
+            shared = bool(worker and worker.has_peers and not re.search(rf"{worker.name}(?!\d)", path))
+            yield Source(text, os.path.basename(path), shared)
+
+
+def _checksum(path: str, size: int) -> int:
+    """Of the last bytes before `size`."""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        return zlib.crc32(file.read(size - file.seek(max(0, size - 256))))
+    return 0

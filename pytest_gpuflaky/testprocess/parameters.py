@@ -1,0 +1,121 @@
+"""Tell a test's parameters from those of its other cases, in a way that holds in another process."""
+
+import ast
+import contextlib
+import enum
+import functools
+import gc
+import itertools
+import re
+from collections.abc import Sequence
+from types import BuiltinFunctionType, MemberDescriptorType, MethodType
+from typing import Any
+
+import pytest
+
+_DEPTH, _WIDTH = 3, 24
+# pytest only numbers these in an id, and a set orders them by address.
+_TORCH_CONSTANTS = ("dtype", "layout", "memory_format", "qscheme")
+
+
+def _is_torch_constant(kind: type) -> bool:
+    return kind.__name__ in _TORCH_CONSTANTS and kind.__module__ == "torch"
+
+
+def describe(value: Any, depth: int = _DEPTH) -> str:
+    """Runs none of the project's code: the repr of a tensor would wait for the GPU."""
+    kind: Any = type(value)
+    if kind in (str, bytes):
+        return repr(value[:4096])
+    if kind is int:
+        return hex(value)
+    if kind in (float, bool, complex) or value is None:
+        return repr(value)
+    if issubclass(kind, enum.Enum):
+        return str(value._name_)
+    if issubclass(kind, type):
+        return str(value.__qualname__)
+    if kind is type(describe):
+        code, cells = value.__code__, value.__closure__ or ()
+        held = (code.co_consts, code.co_names, value.__defaults__, [cell.cell_contents for cell in cells])
+        return f"{value.__qualname__}:{code.co_firstlineno}{describe(held, depth) if depth else ''}"
+    if depth and kind is MethodType:
+        return f"{value.__name__}{describe(value.__self__, depth)}"
+    if kind is BuiltinFunctionType:
+        return str(value.__name__)
+    if _is_torch_constant(kind):
+        return repr(value)
+    if depth and kind is functools.partial:
+        return describe((value.func, value.args, value.keywords), depth)
+    if depth and kind in (tuple, list):
+        return f"({','.join(describe(each, depth - 1) for each in value[:_WIDTH])})"
+    if depth and kind is dict:
+        return describe([part for pair in itertools.islice(value.items(), _WIDTH) for part in pair], depth)
+    if depth == _DEPTH and kind.__getattribute__ is object.__getattribute__:
+        return f"{kind.__name__}{describe(_fields(value), 1)}"
+    return str(kind.__name__)
+
+
+def _fields(value: Any) -> list[object]:
+    kind: Any = type(value)
+    fields = dict(vars(value)) if kind.__dictoffset__ else {}
+    public = [each for name, each in fields.items() if not str(name).startswith("_")]
+    if public or kind.__hash__ is not object.__hash__:
+        return public
+    # A set orders these by address, so only what they hide can tell them apart in another process.
+    members = (pair for base in kind.__mro__ for pair in vars(base).items())
+    slots = [getattr(value, name, None) for name, each in members if type(each) is MemberDescriptorType]
+    return [*fields.values(), *slots]
+
+
+def may_have_swapped(items: Sequence[Any]) -> bool:
+    """Whether cases that look alike have come out of a set. Those from a list keep their order."""
+    first = items[0].callspec.params
+    # Those with an id of their own are told apart by it.
+    names = [name for name in first if any(item.callspec.params[name] is not first[name] for item in items)]
+    numbered = all(any(re.search(rf"{name}\d", item.name) for name in names) for item in items)
+    if not numbered and not all(item.name.rstrip("]")[-1:].isdigit() for item in items):
+        return False
+    values = [
+        first[name] for name in names if type(first[name]) not in (str, bytes, int, float, bool, type(None))
+    ]
+    if not values:
+        return False
+    holders = gc.get_referrers(*values)
+    holders += gc.get_referrers(*(each for each in holders if isinstance(each, tuple)))
+    return any(type(each) in (set, frozenset) for each in holders) or _is_made_from_a_set(items[0])
+
+
+def _is_made_from_a_set(item: pytest.Item) -> bool:
+    """For a set that is gone, as after `list(set(...))`: follow the names in the test's decorators."""
+    statements: list[ast.stmt] = []
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        statements = ast.parse(item.path.read_bytes()).body
+    names = {node.name.partition("[")[0] for node in item.listchain()} | set(
+        getattr(item, "fixturenames", ())
+    )
+    definitions = (node for statement in statements for node in ast.walk(statement))
+    todo: list[ast.AST] = [
+        decorator
+        for node in definitions
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) and node.name in names
+        for decorator in node.decorator_list
+    ]
+    for node in todo:
+        called = getattr(getattr(node, "func", None), "id", None)
+        if isinstance(node, ast.Set | ast.SetComp) or called in ("set", "frozenset"):
+            return True
+        if isinstance(node, ast.Name):
+            defining = [statement for statement in statements if _defines(statement, node.id)]
+            statements = [statement for statement in statements if statement not in defining]
+            todo += defining
+        elif called != "sorted":
+            todo += ast.iter_child_nodes(node)
+    return False
+
+
+def _defines(statement: ast.stmt, name: str) -> bool:
+    if isinstance(statement, ast.FunctionDef):
+        return statement.name == name
+    targets = getattr(statement, "targets", None) or [getattr(statement, "target", None)]
+    return any(getattr(target, "id", None) == name for target in targets)
