@@ -220,7 +220,13 @@ OPENCL = (
     ),
     *(Rule(rf"cl{call}{_FAILED_WITH}", _opencl, Evidence.NUMBER) for call in _OPENCL_CALLS.split("|")),
     Rule(rf"enqueue{_FAILED_WITH}", _opencl, Evidence.NUMBER, near=("ndrange|(?:read|write) ?buffer",)),
-    Rule(r"out ?of ?resources\b", "GPU_OUT_OF_MEMORY", Evidence.GIST, after=r"opencl|enqueue|\bcl[a-z]{6}"),
+    Rule(
+        r"out ?of ?resources\b",
+        "GPU_OUT_OF_MEMORY",
+        Evidence.GIST,
+        after=r"opencl|enqueue|\bcl[a-z]{6}|lightgbm",
+    ),
+    Rule("instance of '(?:cl|sycl::_v\\d)::(?:error|exception)'", "GPU_KERNEL_FAILED"),
     Rule("memory object allocation failure", "GPU_OUT_OF_MEMORY"),
     Rule(rf"cl\] failed: {_NEGATIVE}", _opencl, Evidence.NUMBER),
     Rule(rf"opencl[^\n]{{0,60}}?(?:err|fail)[^\n]{{0,80}}?{_NEGATIVE}", _opencl, Evidence.NUMBER),
@@ -238,14 +244,16 @@ VULKAN_AND_WEBGPU = (
     Rule(r"vk::([a-z]{7,30})error\b", _vulkan),
     *(Rule(rf"vk{call}{_FAILED_WITH}", _vulkan, Evidence.NUMBER) for call in _VULKAN_CALLS.split("|")),
     Rule(rf"vkresult[ :=(]{{1,4}}{_NEGATIVE}", _vulkan, Evidence.NUMBER, after="fail|err"),
+    # A negative status, printed as unsigned.
+    Rule(r"vkresult[ :=(]{1,4}(\d{10})\b", lambda digits: _vulkan(str(2**32 - int(digits))), Evidence.NUMBER),
     Rule(rf"vulkan[^\n]{{0,60}}?(?:err|fail)[^\n]{{0,80}}?{_NEGATIVE}", _vulkan, Evidence.NUMBER),
     Rule(r"rhiresult\(-\d", "GPU_KERNEL_FAILED", Evidence.GIST, after="error|fail"),
     Rule("parent device is lost", "GPU_DEVICE_LOST"),
     Rule("logical device has been lost", "GPU_DEVICE_LOST"),
     Rule(
-        r"device\]? ?(?:is |was |has been )?lost(?:error)?\b(?! from bus)",
+        r"device[\]_(]? ?(?:is |was |has been )?lost(?:error)?\b(?! from bus)",
         "GPU_DEVICE_LOST",
-        after=r"gpu|vulkan|\bvk|d\dd|\[$|value: ",
+        after=r"gpu|vulkan|\bvk|d\dd|\[$|value: |error in (?:device|queue)::",
     ),
     Rule("not enough memory left(?:\\.?$|[\"')])", "GPU_OUT_OF_MEMORY"),
     Rule("wgpu error: out of memory", "GPU_OUT_OF_MEMORY"),
@@ -263,15 +271,18 @@ METAL = (
     Rule(r"mtlcommandbuffererror(?:domain,? (?:code[=: ]|error ) ?)?(\d{1,2}|[a-z]{4,30})", _metal),
     Rule("caused gpu (timeout|hang|address fault) error", _metal),
     Rule(
-        "command buffer (?:execution failed|exited with error|\\d+ failed with status)", "GPU_KERNEL_FAILED"
+        r"command buffer (?:execution failed|exited with error|(?:\d+ )?failed with|error:)",
+        "GPU_KERNEL_FAILED",
     ),
     Rule(r"internal error \(\d+e:internal error\)", "GPU_KERNEL_FAILED"),
     Rule("execution of the command buffer was aborted", "GPU_KERNEL_FAILED"),
     Rule("insufficient memory", "GPU_OUT_OF_MEMORY", after="command buffer|metal"),
+    Rule("failed to allocate", "GPU_OUT_OF_MEMORY", after=r"failed assertion .\[mps"),
     Rule("failed assertion [`']", "GPU_INVALID_USE", after=r"metal|\bmps|commandbuffer|commandencoder"),
 )
 DIRECT3D = (
     Rule("dxgi_error_(?:device_(?:removed|hung|reset)|driver_internal_error)", "GPU_DEVICE_LOST"),
+    Rule("e_outofmemory", "GPU_OUT_OF_MEMORY", after=r"d\dd|dxgi|dml|directml"),
     Rule("gpu device instance has been suspended", "GPU_DEVICE_LOST"),
     Rule("gpu will not respond to more commands", "GPU_DEVICE_LOST"),
 )

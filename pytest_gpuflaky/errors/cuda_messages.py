@@ -14,12 +14,14 @@ _BARE_NAMES = {name.replace("_", "").removeprefix("cudaerror"): kind for name, k
 _DRIVER_CALLS = "ctx|mem|init|device|module|launch|stream|event|link|func|graph|ipc|library|pointer|array"
 # Text that announces a failed CUDA or HIP call.
 _ANNOUNCED = (
-    r"(?<![a-z])(?:(?:(?:th)?cuda|hip|rocm|gpu)(?:[ _-]?(?:runtime|driver|api|rt|kernel|call|launch|check))*"
+    r"(?<![a-z])(?:(?:(?:th)?cuda|hip|rocm|gpu)"
+    r"(?:[ _-]?(?:runtime|driver|api|rt|kernel|call|launch|check|last))*"
     r"[ _]?(?:err|fail|exception|assert|status|success|safe_?call|warning)"
     rf"|(?:cuda|hip(?=[dfghlms])|gpu(?=[lmsg])|cu(?:{_DRIVER_CALLS}))[a-z]\w*(?:\(|:| (?:fail|return|error))"
     r"|cuinit|cuerror|curesult|gpu api call|musa error"
     r"|\[(?:cuda|hip)\]|cuda(?: runtime| driver)? ?[(:](?!\d)|thrust::|pycuda\."
     r"|parallel_for failed|failed on \d\w\w step)|\.cuh?[(:]\d|checkcuda|cuda[\w :]{1,45} (?:failed|error)"
+    r"|error in \w*(?:im2col|col2im|_kernel)\w*: $|failed with error code $|after cudalaunch"
     r"|(?:launch \w+ kernel|kvcache\w* failed with"
     r"|(?:allocate|copy|free) [\w ]{0,20}device [\w ]{1,20}) \(?error"
 )
@@ -84,7 +86,11 @@ _PLACED_DESCRIPTIONS = {
     "invalid value": 1,
     "out of memory": 2,
     "initialization error": 3,
+    "invalid context": 201,
+    "invalid handle": 400,
     "illegal address": 700,
+    "illegal instruction": 715,
+    "misaligned address": 716,
     "launch failed": 719,
     "named symbol not found": 500,
     "unknown error": 999,
@@ -126,10 +132,10 @@ _LABELS = (
     "returned",
     "failed",
     "failed with",
-    "kernel!",
+    "kernel",
 )
 _LABELLED_NUMBER = r"[ :=(#!\[]{1,4}(\d\d\d)(?![\w%]|[.,:/-]\d| ms\b)"
-_ABOUT_A_GPU = r"cuda|\bgpu(?![\w-])|nvidia|\bcu[a-z_]{4,}\(|\.cuh?\b|launch\w* (?:\w+ )?(?:kernel|$)"
+_ABOUT_A_GPU = r"cuda|memcpy|\bgpu(?![\w-])|nvidia|\bcu[a-z_]{4,}\(|\.cuh?\b|launch\w* (?:\w+ )?(?:kernel|$)"
 
 
 def _telling_number(number: str) -> Kind | None:
@@ -239,6 +245,7 @@ CUDA_RULES = (
     _number(r"cudagetdevicecount\(\)\. did you run [^\n]{0,120}? error "),
     _number(r"error in cumemcpy\w*: res=", modern=True),
     _number(r"error code[ :=#(]{1,3}(?=\d\d)", after=_ANNOUNCED),
+    _number("launch with error ", modern=True, after="gpu|cuda"),
     _number(r"\)returned ", modern=True, after="cuda failure"),
     _number(r"but received [^\n]{1,80}?:(?=\d+ != cudasuccess)"),
     _number(r"fail to [^\n]{1,80}? result = ", modern=True, after="cuda|gpu"),
@@ -263,7 +270,11 @@ OTHER_SPELLINGS = (
     _spelling(rf"cuda(?:error|exception|result)(?:_|::|\.|\(|: ){_ANY_NAME}"),
     _spelling(rf"cuda(?:_|::|\()({_OWN_NAMES}|out_?of_?memory)\b", after="err|fail|exception|panic"),
     _spelling(rf"value: (?:\w+\()?({_OWN_NAMES})\b"),
-    *(Rule(label + _LABELLED_NUMBER, _telling_number, Evidence.GIST, _ABOUT_A_GPU) for label in _LABELS),
+    _spelling(r"error([a-z]{8,40}): this (?:indicates|error)"),  # The name, then its entry in CUDA's manual.
+    *(
+        Rule(label + _LABELLED_NUMBER, _telling_number, Evidence.GIST, _ABOUT_A_GPU, near=("err|fail|fatal",))
+        for label in _LABELS
+    ),
 )
 NVIDIA_DRIVER = (
     Rule(r"xid \((?:pci:)?[\w:.]{1,20}\): (\d{1,3})\b", xid),
@@ -280,6 +291,7 @@ NVIDIA_DRIVER = (
         214,
         after="gpu|nvrm|cuda",
     ),
+    Rule(r"uncorrectable ecc error\b", 214, Evidence.GIST, after=r"[a-z]error: .*(?:gpu|cuda)"),
     Rule("nvrm: api mismatch", "GPU_VERSION_MISMATCH"),
     Rule("driver not loaded", "GPU_NOT_FOUND", after="nvml"),
     Rule("nvmlerror_drivernotloaded", "GPU_NOT_FOUND"),
@@ -290,8 +302,10 @@ NVIDIA_DRIVER = (
     Rule("gpu requires (?:reset|restart)", "GPU_RESET_REQUIRED"),
     Rule("driver/library version mismatch", "GPU_VERSION_MISMATCH"),
     Rule("failed to initialize nvml", "GPU_INIT_FAILED"),
+    Rule(r"nvml error \(\d", "GPU_LIBRARY_ERROR"),
     Rule("nvidia-smi has failed because it couldn't communicate", "GPU_NOT_FOUND"),
     Rule(r"invalid __(?:global|shared|local)__ \S+ of size", 700),
+    Rule("gpu core ?dump (?:created|failed)", "GPU_KERNEL_FAILED"),
     Rule(r"received signal cuda_exception_\d", "GPU_KERNEL_FAILED"),
     Rule("cuda exception: ((?:warp|lane|device|cluster) [a-z -]{1,40})", _device_exception),
     Rule(r"exception of type cudbg_exception_(\w{1,60})", _device_exception, Evidence.DESCRIPTION),

@@ -8,12 +8,18 @@ from pytest_gpuflaky.errors.lines import Evidence, Rule
 
 # Signs of a GPU. A host's name, such as gpu-3 or gpu01, is none, nor is a folder's.
 _ON_A_GPU = (
-    r"(?<![a-z/-])(?:cuda|w?gpus?(?!-\d|\d\d)|rocm|hip(?![a-z])|vulkan|metal|opencl|vram|mps(?![a-z]))(?!/)"
+    r"(?<![a-z/-])(?:cuda|w?gpus?(?!-\d|\d\d)|rocm|vulkan|metal|opencl|vram|(?:hip|mps|[nx]pu|rmm)(?![a-z]))(?!/)"
     r"|\.cuh?\b|/cuda/\S*\.(?:h|hpp|cc|cpp)\b|\(device\)|kv.?cache|kv pool|device memory|on accelerator"
+    r"|\bmtl[a-z]{4}|\bd3d1|\bascend(?![a-z])|device\(id|bfcarena|\bprefill\b"
 )
 _DEVICE = r"(?:cuda|gpu|hip|rocm|device|video|graphics|vulkan|metal|opencl|[nxh]pu|mlu|musa|hbm)"
 _APIS = ("cuda", "gpu", "hip", "opencl", "vulkan", "metal")
-_LIBRARIES = ("cublas", "cudnn", "cufft", "curand", "cusolver", "cusparse", "cutlass", "miopen", "rocblas")
+_LIBRARIES = {
+    name: f"{name.upper()}_ERROR"
+    for name in ("cublas", "cudnn", "cufft", "curand", "cusolver", "cusparse", "cutlass", "miopen", "rocblas")
+} | dict.fromkeys(
+    ("hipfft", "hipsolver", "hipsparse", "rocfft", "rocsolver", "nvjpeg", "cutensor"), "GPU_LIBRARY_ERROR"
+)
 
 # How a failure is said.
 _SAID_AS_AN_ERROR = r"error|exception|fail|fatal|abort|panic|what\(\)|\[e\]"
@@ -32,12 +38,13 @@ _SHORTAGES = (
         for no in ("not", "no", "not have", "doesn't have")
     ),
     r"insufficient (?:\w+ ){0,2}(?:memory|vram)",
-    r"memory (?:is )?(?:not enough|insufficient|exhausted|full)",
+    r"memory (?:is )?(?:not enough|isn't enough|insufficient|exhausted|full)",
+    r"memory[^\n]{0,60} is (?:less|smaller|lower) than (?:the )?(?:requ|needed|desired)",
+    r"more (?:\w+ )?(?:memory|vram) than (?:is |the |currently )*(?:available|free)",
     r"alloc(?:ation|ator)?(?: of [\w .]{1,30})? (?:fail|error)",
     r"malloc fail",
     r"no (?:free |available )?(?:gpu|cuda) memory (?:for|left|available|remain)",
-    r"exceeds? (?:the )?(?:available|free) (?:\w+ ){0,2}(?:memory|vram)",
-    r"requires more (?:gpu|video) memory",
+    r"exceed(?:s|ed)? (?:the )?(?:(?:available|free) (?:\w+ ){0,2}(?:memory|vram)|memory limit)",
 )
 _CALL_FAILED = (
     r"(?:mem(?:cpy|set)|(?:stream|event|device|ctx|thread)(?:synchroni|create|record|wait)|(?:graph)?launch"
@@ -50,10 +57,12 @@ _API_FAILED = (
 _API_ERROR = (
     r" (?:error|failure|exception)(?:[.!]?$| (?:at|in|when|while|during|encountered|occurred|cu\w+\()\b)"
 )
+_A_CONTEXT = rf"(?:an? |the )?(?:{'|'.join(_APIS)}) (?:context|runtime|driver|device|instance)\b"
 _LIBRARY_FAILED = (
     rf"(?:{_RAISED}).*(?:fail|error internal|internal error|no kernel found|no algorithm|not initiali[sz]ed)"
     rf"|{_COULD_NOT}(?:creat|initiali[sz]|run|execut|call|launch|set|enqueu|destroy)"
     rf"\w* (?:[\w-]+ ){{0,3}}(?:{'|'.join(_LIBRARIES)})"
+    rf"|{_COULD_NOT}create (?:the |an? )?(?:plan|handle)"
     r"|(?:gemm|matmul|conv\w*|kernel|plan|handle|graph|operation|forward|backward|creation|launch|execut\w+"
     rf"|init\w*|routine|call|workspace) (?:failed|failure|error)\b{_NO_MEASURE}"
 )
@@ -61,8 +70,8 @@ _LIBRARY_FAILED = (
 # What points elsewhere: to the host's memory, to a test's own judgement, or to what is installed.
 _NOT_THE_DEVICE_FULL = (
     r"host(?!name)|(?<![a-z])cpu|system (?:memory|ram)|pinned|shared mem|java|slurm|srun|kill|disk|errno"
-    r"|cannot allocate memory(?! (?:on|for|in) )|nvcc|ptxas|compil|bad_alloc|left on device"
-    r"|leak|freed|releas|reclaim|\bexpected"
+    r"|cannot allocate memory(?! (?:on|for|in) )|nvcc|ptxas|compil|bad_alloc(?!: rmm)|left on device"
+    r"|during cuda graph capture|leak|freed|releas|reclaim|\bexpected"
 )
 _JUDGED = (
     r"assert(?:ion)?error|internal assert|valueerror|notimplemented|\btest|\bexpected"
@@ -86,10 +95,16 @@ def _kernel(pattern: str, *near: str, after: str = "") -> Rule:
     return _gist(pattern, "GPU_KERNEL_FAILED", *near, after=after)
 
 
+def _start(pattern: str, after: str) -> Rule:
+    return _gist(pattern, "GPU_INIT_FAILED", _RAISED, after=after)
+
+
 MEMORY = (
     _memory("out of memory", after=rf"\b(?:{_DEVICE}|vram)(?: \d)?(?: is| ran| has run|:)? $", unless=""),
     _memory(
-        rf"out of (?:{_DEVICE} memory|vram|memory (?:on|in) (?:the |memory space )?{_DEVICE})", unless=""
+        rf"out of (?:{_DEVICE} (?:and [\w ]{{1,12}})?memory|vram"
+        rf"|memory (?:on|in) (?:the |memory space )?{_DEVICE})",
+        unless="",
     ),
     _memory(
         "allocat(?:e|ing) ",
@@ -104,20 +119,36 @@ MEMORY = (
 KERNELS = (
     _kernel(r"launch(?:ing)?\b", _ON_A_GPU, "kernel|launch!", after=f"{_COULD_NOT}$"),
     _kernel(r"synchroni[sz](?:e|ing)\b", _ON_A_GPU, "stream|device|event|context", after=f"{_COULD_NOT}$"),
-    _kernel(rf"kernel (?:launch |execution )?(?:failed|failure|error)\b{_NO_MEASURE}", _ON_A_GPU, _RAISED),
+    _kernel(
+        rf"kernel (?:launch |execution )?(?:failed|failure|error|exception)\b{_NO_MEASURE}",
+        _ON_A_GPU,
+        _RAISED,
+    ),
+    _kernel(r"launch kernel fail", _RAISED),
+    _kernel(r"sync(?:hronize)? ?(?:default )?stream (?:fail|error)", _RAISED),
+    _kernel(r"rt(?:stream|device|event)synchronize\w* (?:fail|error)", after="call "),
+    _kernel(r"illegal (?:read|write|access)", _ON_A_GPU, _SAID_AS_AN_ERROR),
     _kernel(r"memcpy\w* (?:\w+ ){0,3}fail", _ON_A_GPU),
     _kernel(r"synchroni[sz]\w+ (?:fail|error)", _ON_A_GPU, _RAISED),
     _kernel(r"gpu (?:hang|hung|page fault|fault|crash)\b(?! ?[:=] ?\d)", _RAISED),
+    *(_kernel(rf"{where} fault(?::| detected)", after=_JUST_RAISED) for where in ("device", "mmu")),
     *(_kernel(prefix + _CALL_FAILED) for prefix in ("cu(?:da)?", "hip", "cl", "vk")),
     *(_kernel(api + _API_FAILED) for api in _APIS),
     *(_kernel(api + _API_ERROR, after=_JUST_RAISED) for api in _APIS),
-    _gist("initiali[sz]e (?:optix|opencl|vulkan|metal)", "GPU_INIT_FAILED", _RAISED, after=f"{_COULD_NOT}$"),
+)
+STARTS = (
+    _start(rf"initiali[sz]e (?:optix|opencl|vulkan|metal|{_A_CONTEXT})", after=f"{_COULD_NOT}$"),
+    _start(rf"create {_A_CONTEXT}", after=f"{_COULD_NOT}$"),
+    _start(
+        "initiali[sz]ation fail",
+        after=rf"(?:{'|'.join(_APIS)}|ascend)(?: kernel| runtime| driver| device| context)* $",
+    ),
 )
 CAPTURES = (
     _gist(
         "captur",
         "GPU_CAPTURE_FAILED",
-        r"(?:cuda|hip)[ _]?(?:graph|generator|stream)|c\d\d/(?:cuda|hip)|stream (?:\w+ ){0,4}captur"
+        r"(?:cuda|hip|gpu)[ _]?(?:graph|generator|stream)|c\d\d/(?:cuda|hip)|stream (?:\w+ ){0,4}captur"
         r"|graph capture (?:is )?(?:already|active|in progress)",
         _RAISED,
         r"fail|invalid|unexpected|without a preceding|during|should not|at a time|already|while",
@@ -127,12 +158,10 @@ CAPTURES = (
 )
 LIBRARIES = (
     *(
-        _gist(
-            rf"{name}(?!_s|[/\\-]|\w*\.(?:py|so|dll|h|cc|cpp|cu)\b)", f"{name.upper()}_ERROR", _LIBRARY_FAILED
-        )
-        for name in _LIBRARIES
+        _gist(rf"{name}(?!_s|[/\\-]|\w*\.(?:py|so|dll|h|cc|cpp|cu)\b)", kind, _LIBRARY_FAILED)
+        for name, kind in _LIBRARIES.items()
     ),
     _gist("running gemm", "CUTLASS_ERROR", after=f"{_COULD_NOT}$"),
 )
 
-GIST_RULES = (*MEMORY, *KERNELS, *CAPTURES, *LIBRARIES)
+GIST_RULES = (*MEMORY, *KERNELS, *STARTS, *CAPTURES, *LIBRARIES)

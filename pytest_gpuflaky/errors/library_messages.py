@@ -31,14 +31,26 @@ _STATUS_LIBRARIES = (
     "cublas cudnn cusolver cusparse curand cutensor cutensornet custatevec cudss nvjpeg "
     "hipblas hipsolver hipsparse hiprand rocblas rocsparse rocfft rocrand"
 )
-_NOT_FAILURES = ("success", "continue", "perf_degraded", "size_unchanged", "size_increased", "string", "name")
+_NOT_FAILURES = (
+    "success",
+    "continue",
+    "perf_degraded",
+    "size_unchanged",
+    "size_increased",
+    "string",
+    "name",
+    "no_error",
+)
 _ALLOCATION_FAILURES = ("alloc_failed", "allocfailed", "allocation_failed", "device_memory", "memory_error")
 
 _NCCL_TROUBLE = (
     "fail", "error", "closed", "refused", "timed out", "duplicate gpu", "truncated", "no socket", "invalid",
     "got completion", "could not", "unreachable", "mismatch", "reset by peer", "no route", "broken pipe",
 )  # fmt: skip
-_NCCL_OPTIONAL = ("libibverbs", "plugin", "libnvidia-ml", "non-fatal", "using default", "disabling")
+_NCCL_OPTIONAL = (
+    "libibverbs", "plugin", "libnvidia-ml", "non-fatal", "using default", "disabling", "failed to find cuda",
+    "open_device", "open device", "temporarily unavailable",
+)  # fmt: skip
 
 
 def _nccl_warning(rest: str) -> Kind | None:
@@ -93,6 +105,7 @@ PYTORCH = (
     Rule("unable to find a valid cudnn algorithm", "CUDNN_ERROR"),
     Rule("unable to find an engine to execute this computation", "CUDNN_ERROR"),
     Rule("no execution plans support the graph", "CUDNN_ERROR"),
+    Rule(r"graph(?:->|\.)execute\([^\n]{0,200}is_good\(\) to be true", "CUDNN_ERROR"),
     Rule("cudnn frontend error", "CUDNN_ERROR"),
     Rule("cudnn version incompatibility", "GPU_VERSION_MISMATCH"),
     # The allocator asks NVML who holds the card only to word an out-of-memory error, and MIG refuses to say.
@@ -134,6 +147,10 @@ XLA_AND_TENSORFLOW = (
     Rule("failed to (?:create|initialize) (?:cublas|blas support)", "CUBLAS_ERROR"),
     Rule("failed to get convolution algorithm", "CUDNN_ERROR"),
     Rule("failed to determine best cudnn convolution algorithm", "CUDNN_ERROR"),
+    Rule(r"all algorithms tried for [^\n]{0,2000}failed", "CUDNN_ERROR", after="error: "),
+    Rule("autotuning failed for hlo", "GPU_LIBRARY_ERROR", after="error: "),
+    Rule("failed initializing math mode", "CUBLAS_ERROR"),
+    Rule(r"failed to allocate \d+ bytes for new constant", "GPU_OUT_OF_MEMORY"),
     Rule("dnn library (?:initialization failed|is not found)", "CUDNN_ERROR"),
     Rule(r"cudnn (?:\w+ ){0,3}launch failure", "CUDNN_ERROR"),
     Rule("fail to find the dnn implementation", "CUDNN_ERROR"),
@@ -202,17 +219,17 @@ OTHER_CUDA_PROGRAMS = (
     Rule(r"cuda(?:uvm)? memory space failed to allocate", 2),
     Rule("memory allocation failed out of memory", 2),
     Rule(
-        r"no (?:cuda|gpu|hip|rocm|nvidia|opencl|vulkan)(?: gpu| device)?s? (?:\w+ )?(?:found|detected)",
+        r"no (?:cuda|gpu|hip|rocm|nvidia|opencl|vulkan|metal)(?: gpu| device)?s? (?:\w+ )?(?:found|detected)",
         "GPU_NOT_FOUND",
         after=r"(?<!assertion)(?<=[a-z])(?:error|exception): $",
     ),
-    Rule("runtimeerror: (?:cuda|hip) (?:driver |runtime )?initiali[sz]ation fail", "GPU_INIT_FAILED"),
     Rule("cuda kernel (?:launch )?failed ?[:.!]", "GPU_KERNEL_FAILED"),
 )
 MATH_LIBRARIES = (
     *(_status(rf"{library}_status_\w{{3,60}}") for library in _STATUS_LIBRARIES.split()),
     _status(rf"cufft_{_FFT}\b"),
     _status(rf"hipfft_{_FFT}\b"),
+    _status(r"npp_\w{3,40}_error\b"),
     _status(r"optix_error_\w{3,60}"),
     _status(r"miopenstatus[a-z]{3,40}"),
     *(
@@ -230,6 +247,9 @@ MATH_LIBRARIES = (
     Rule(r"miopen\(hip\): error ", "MIOPEN_ERROR"),
     *(Rule(library + _FAILED, "GPU_LIBRARY_ERROR") for library in ("optix", "nvjpeg", "cutensor", "nvcomp")),
     Rule("cutlass" + _FAILED, "CUTLASS_ERROR"),
+    Rule(
+        "cutlass::status::ksuccess", "CUTLASS_ERROR", near=(r"assert(?:ion)? fail|check failed|to be true",)
+    ),
     Rule(r"skcuda\.cublas\.cublas[a-z]+$", "CUBLAS_ERROR"),
     Rule("rocblas" + _FAILED, "ROCBLAS_ERROR"),
     Rule("hipblas(?:lt)?" + _FAILED, "ROCBLAS_ERROR"),
@@ -292,6 +312,7 @@ COLLECTIVES = (
         r"deepep (?:timeout (?:check|for)|error: timeout|(?:dispatch|combine) [\w ]{1,30}timeout)",
         "COLLECTIVE_TIMEOUT",
     ),
+    Rule("xccl" + _FAILED, "ONECCL_ERROR"),
     Rule(r"ccl_error\|", "ONECCL_ERROR"),
     Rule(r"nvshmem[^\n]{0,200}non-zero status: \d", "NVSHMEM_ERROR"),
     Rule(r"help-mpi-(?:common|accelerator)-cuda\.txt / \w+ failed", "MPI_CUDA_ERROR"),

@@ -25,6 +25,7 @@ _LOOK_BACK = 300
 # Checking a match's surroundings is the costly step, so a line of near-matches gets only a few checks.
 _CHECKS_PER_RULE = 3
 _CALL = r"\b(?:cu(?:da|blas|dnn|fft|solver|sparse)?|hip)(?!Error|Success|Status)[A-Z][a-z][A-Za-z]{2,40}"
+_FOLDERS = r"(?<!\S)\S*[/\\]"
 _CLAUSE_OPENERS = (
     "error ",
     "with ",
@@ -196,9 +197,10 @@ def _fits_context(rule: Rule, match: re.Match[str]) -> bool:
     if rule.after and not re.search(rule.after, before):
         return False
     around = before + match.string[match.start() : match.end() + _LOOK_BACK]
-    return all(re.search(each, around) for each in rule.near) and not (
-        rule.unless and re.search(rule.unless, around)
-    )
+    if not all(re.search(each, around) for each in rule.near):
+        return False
+    # A folder named "build" or "tests" says nothing about the failure.
+    return not (rule.unless and re.search(rule.unless, re.sub(_FOLDERS, "", around)))
 
 
 def _before(match: re.Match[str], start: int = 0) -> str:

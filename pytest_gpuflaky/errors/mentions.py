@@ -43,7 +43,7 @@ _MENTIONS = (
     "did not raise", "should have ", " raise runtimeerror(", " differ: ", "should raise",
     "not raised", "regex pattern", "' does not match", '" does not match', "' not found in",
     '" not found in', "unexpectedly found in", "returned non-zero exit status", "' died with <signals",
-    "invalid literal for", "could not convert string", "cannot open shared object",
+    "invalid literal for", "library was not found", "could not convert string", "cannot open shared object",
     "returned hiperrornotready", "gpu quarantine:",
     "' is not in list", ") is not none", ") is not an instance of",
 )  # fmt: skip
@@ -64,11 +64,14 @@ _HANDLED = (
     "switching to cpu", "ignored error", "falls back", "fell back", "cpu fallback", "using cpu",
     "using the cpu", "running on cpu", "will not be used", "will be disabled", "for benchmark choice",
 )  # fmt: skip
-# These also speak for the lines just before them.
+# These also speak for the lines just before them, unless those ruin a context.
 _FALLBACKS = (
     "falling back", "fallback to", "retrying", "cpu instead", "using cpu", "switching to cpu", "cpu mode",
     "using device: cpu", "ignoring this choice", "skipping tactic", "attempting to recover", "bytes_cpu.so",
+    "used instead", "loc instead", "memory instead", "will not be available", "cpu-only", "using software",
+    "should continue", "metrics disabled", "using batch", "using unpinned", "using pageable", "back to cpu",
 )  # fmt: skip
+_REASON_FOLLOWS = ("allocate pinned memory", "functionality will not be available", "mode is unavailable")
 # A word, as most loggers write it, or a letter, as glog, TensorRT and ONNX Runtime do.
 _CALM_LEVEL = (
     r"(?<![\w./-])(?<!debug=)(?:(?<![a-z]{3} )(info|debug)|(warn(?:ing)?))\b(?![./=(-]| =)|ccl (info)"
@@ -79,14 +82,23 @@ _ENDED = r"(?<!cudnn)(?<=[a-z])(?:error|exception): |(?<!non)(?<!non-)fatal|term
 # Errors that libraries log as warnings, and another program's error line inside a calm one.
 _LOUDER = r"op_requires|\(rounded to|current allocation summary|ccl warn|cuda warning|\[e(?:rror)?[ \]\d]"
 _TRIES = (
-    "failed call to cuinit", "ggml_cuda_init: ", "init_cuda_driver,", "cuda_device_get_count,", "[rmm] [",
+    "failed call to cuinit", "failed call to hipinit", "autotuning failed with", "zink: ", "driver entry point",
+    "ggml_cuda_init: ", "init_cuda_driver,", "cuda_device_get_count,", "[rmm] [",
     "pinned memory", "pinned host memory", "bytes on host", "backend failed to initialize",
 )  # fmt: skip
-_STARTING = ("cuinit", "getdevicecount", "cuda initialization", "init failure", "initialize backend")
+# The calls by which a program finds out whether there is a GPU.
+_STARTING = (
+    "cuinit", "hipinit", "getdevicecount", "cuda initialization", "init failure", "initialize backend",
+    "cuda_init", "initialize cuda driver", "clgetplatformids", "vkcreateinstance",
+)  # fmt: skip
+_TROUBLE = r"err|fail|exception|abort|exit|fatal|traceback|terminat|dump|signal|stack|cannot|unable|could not"
+_LINES_BEFORE_A_FALLBACK, _LINES_IN_A_PLUGINS_TRACEBACK = 4, 20
 
 _HANDLING = "during handling of the above exception"
 _LONGEST_MESSAGE = 12
-_UNCAUGHT = r"(instance of '(?:thrust::[\w:]{1,60}|[\w:]{0,60}(?i:cuda_?error))')(\n.{0,200}?what\(\):)"
+_UNCAUGHT = (
+    r"(instance of '(?:thrust::[\w:]{1,60}|[\w:<]{0,60}(?i:(?:cuda|opencl)_?error)>?)')(\n.{0,200}?what\(\):)"
+)
 
 
 def body_of(line: str) -> str:
@@ -157,7 +169,7 @@ def is_quoted(before: str) -> bool:
     lead = statement_of(before[: quote.start()])
     if exception := exception_named(lead):
         lead = lead[len(exception) + 1 :] or "error"
-    return not any(word in lead for word in ("error", "fail", "exception", "what():"))
+    return not any(word in lead for word in ("error", "fail", "exception", "what():", "panicked"))
 
 
 def is_talked_about(before: str) -> bool:
@@ -216,11 +228,32 @@ class Surroundings:
         self.handled = self._handled_errors()
         """The lines of each exception during whose handling another was raised, with that other's type."""
 
+    def went_on_after(self, index: int, raised: bool) -> bool:
+        """Whether the program did without what failed on this line."""
+        line = self._lines[index]
+        if not is_about_starting(line):
+            return not raised and index in self._survived
+        if raised:
+            return index + 1 in self._survived or index in self._optional_plugins
+        following = " ".join(self._lines[index + 1 : index + 4])
+        is_calm = bool(following.strip()) and not re.search(_TROUBLE, following) and not is_grave(line)
+        return is_calm or index in self._survived
+
     @cached_property
-    def survived(self) -> set[int]:
+    def _optional_plugins(self) -> set[int]:
+        """JAX logs the whole traceback of a back end that does not start, and takes the next one."""
+        headings = self._having("plugin configuration error")
+        return {index + ahead for index in headings for ahead in range(_LINES_IN_A_PLUGINS_TRACEBACK)}
+
+    @cached_property
+    def _survived(self) -> set[int]:
         """The lines after which the program tried something else."""
-        survived = {index - back for index in self._having(*_FALLBACKS) for back in range(1, 5)}
-        survived.update(index + 1 for index in self._having("allocate pinned memory"))
+        survived = {
+            index - back
+            for index in self._having(*_FALLBACKS)
+            for back in range(_LINES_BEFORE_A_FALLBACK + 1)
+        }
+        survived.update(index + 1 for index in self._having(*_REASON_FOLLOWS))
         # TensorFlow's allocator tries again with less, and has its own words for giving up.
         tries = self._having(" bytes) from device: ")
         return survived.union(index for index in tries if any(self._lines[index + 1 : index + 2]))
