@@ -10,7 +10,15 @@ from typing import Any
 
 from pytest_gpuflaky.diagnose.drift import Drift, Past
 from pytest_gpuflaky.diagnose.investigation import Investigation
-from pytest_gpuflaky.diagnose.model import Experiment, Observation, Series, Stopped, Variables, describe_mode
+from pytest_gpuflaky.diagnose.model import (
+    Experiment,
+    Observation,
+    Series,
+    Stopped,
+    Tests,
+    Variables,
+    describe_mode,
+)
 from pytest_gpuflaky.diagnose.runner import Budget, Commands, DiagnosisFolder, ExperimentRunner
 from pytest_gpuflaky.diagnose.sanitizer import MISSING, Check, find_sanitizer, sanitize
 from pytest_gpuflaky.diagnose.verdicts import Conclusion, Verdict, conclude
@@ -18,7 +26,6 @@ from pytest_gpuflaky.errors.model import GpuError
 from pytest_gpuflaky.records.history import load_records
 from pytest_gpuflaky.records.redaction import Redactor
 from pytest_gpuflaky.settings import Settings
-from pytest_gpuflaky.shrinking import Tests
 from pytest_gpuflaky.stats import wilson_interval
 
 SANITIZER_SHARE = 0.3
@@ -328,6 +335,11 @@ def _warnings(found: Investigation) -> list[str]:
                 f"{len(void)} of the runs ({series.name}) gave no result and are not counted: "
                 f"{void[0].message.rstrip('.')}. The output is in {void[0].log}."
             )
+    if exits := [seen for series in found.series for seen in series.observations if seen.bad_exit]:
+        warnings.append(
+            f"In {len(exits)} of the runs that count as passes, the process {exits[0].bad_exit} after the "
+            f"test had passed. The output is in {exits[0].log}."
+        )
     return list(dict.fromkeys(warnings))
 
 

@@ -201,6 +201,7 @@ class FinishedRun:
                 b == blocking for p in self.processes for b in p.every(Event.BLOCKING)[-1:]
             ),
             ruined_by=next((test for p in self.processes for test in p.every(Event.RUINED)), None),
+            bad_exit=self._bad_exit if decisive.seen.status == "passed" else None,
             first_rank=first if several and decisive.time < math.inf else None,
             ranks=tuple(sorted((number, result.fate) for number, result in ranks)) if several else (),
         )
@@ -237,6 +238,13 @@ class FinishedRun:
             return Observation("never_ran", message=f"no test began within {self.seconds:.0f} s")
         message = f"pytest ended with {self._how_it_ended}: {last_line(self.output)}"
         return Observation("never_ran", message=message)
+
+    @property
+    def _bad_exit(self) -> str | None:
+        if self.cut_short:
+            return "did not exit"
+        # An earlier test's failure gives 1.
+        return None if self.status in (0, 1) else f"died ({self._how_it_ended})"
 
     @property
     def _how_it_ended(self) -> str:

@@ -154,7 +154,7 @@ class ExperimentPlugin:
         result = yield
         if item is self._subject:
             self._events.write(Event.FINISH)
-        elif not self._ruined and self._probe.check():
+        elif not self._ruined and self._check_process(item):
             self._ruined = True
             self._events.write(Event.RUINED, item.nodeid)
         return result
@@ -192,7 +192,7 @@ class ExperimentPlugin:
             if isinstance(raised, AssertionError) and not error:
                 seen = replace(seen, asserted=True, miss=measure_miss(raised))
             self._failed(report, seen)
-        elif report.failed and call.when != "call":
+        elif report.failed and not _is_strict_xpass(report):  # Another plugin may have failed it.
             self._failed(report, Observation("failed", "raised", report.longreprtext))
         elif report.skipped:
             reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.wasxfail
@@ -202,14 +202,22 @@ class ExperimentPlugin:
         elif call.when == "call":
             self._events.write(Event.PASSED, Observation("passed"))
         if report.passed and call.when != "setup" and not item.get_closest_marker("gpu_isolated"):
-            self._fail_if_ruined(report)
+            self._fail_if_ruined(item, report)
 
-    def _fail_if_ruined(self, report: pytest.TestReport) -> None:
-        if not self._ruined and (ruin := self._probe.check()):
-            self._ruined = True
+    def _fail_if_ruined(self, item: pytest.Item, report: pytest.TestReport) -> None:
+        if not self._ruined and (seen := self._check_process(item)):
+            report.outcome, report.longrepr = "failed", seen.message
+            self._failed(report, seen)
+
+    def _check_process(self, item: pytest.Item) -> Observation | None:
+        if ruin := self._probe.check():
             error = errors.error_from_code(ruin.code)
-            report.outcome, report.longrepr = "failed", f"The test left its context ruined: {error.label}"
-            self._failed(report, Observation("failed", "ruined_context", report.longrepr, error))
+            message = f"The test left its context ruined: {error.label}"
+            return Observation("failed", "ruined_context", message, error)
+        if reason := item.ihook.pytest_gpuflaky_probe(item=item):
+            # Never a polluter: blocking launches say nothing about another accelerator.
+            return Observation("failed", "raised", f"The test left its process spoiled: {reason}")
+        return None
 
     def _failed(self, report: pytest.TestReport, seen: Observation) -> None:
         self._ruined = True  # One failure is enough; the probe would only repeat it.
@@ -217,6 +225,10 @@ class ExperimentPlugin:
         has_mode = any(name in sys.modules for name in WITH_DETERMINISTIC_MODE)
         self._events.write(Event.FAILED, replace(seen, message=first_line, has_deterministic_mode=has_mode))
         self._events.write(Event.TRACEBACK, report.longreprtext)
+
+
+def _is_strict_xpass(report: pytest.TestReport) -> bool:
+    return report.longreprtext.startswith("[XPASS(strict)]")
 
 
 def _named_on_command_line(config: pytest.Config, items: list[pytest.Item]) -> list[str]:

@@ -13,6 +13,7 @@ from pytest_gpuflaky.diagnose.model import (
     Run,
     Series,
     Stopped,
+    Tests,
     Variables,
     alike,
     blocking_harms,
@@ -22,7 +23,7 @@ from pytest_gpuflaky.diagnose.model import (
     in_force,
     steadies,
 )
-from pytest_gpuflaky.shrinking import Shrinker, Tests
+from pytest_gpuflaky.shrinking import Shrinker
 
 MAX_REPLAYS = 12
 MAX_REPLAYS_BESIDE_A_RUINER = 4
@@ -75,7 +76,7 @@ class OrderSearch:
             if spoiler in order:
                 if seen.failed:
                     self._ruinous.append(order[: order.index(spoiler) + 1])
-                self.left_out[spoiler] = "ruins the CUDA context" if seen.failed else "crashes or hangs"
+                self.left_out[spoiler] = "ruins the context" if seen.failed else "crashes or hangs"
                 order = tuple(test for test in order if test != spoiler)
                 self.series.pop()
                 replay = self._begin(order)

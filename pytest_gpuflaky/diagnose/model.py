@@ -14,6 +14,8 @@ from pytest_gpuflaky.stats import excess_p_value
 
 Variables = tuple[tuple[str, str | None], ...]
 """Names and values; None means unset."""
+Tests = tuple[str, ...]
+"""Node ids, in the order in which they run."""
 Status = Literal["passed", "failed", "skipped", "never_ran"]
 FailureKind = Literal["raised", "ruined_context", "crashed", "timed_out"]
 
@@ -54,7 +56,7 @@ class Stopped(Exception):
 @dataclass(frozen=True)
 class Experiment:
     blocking: bool = False
-    before: tuple[str, ...] = ()
+    before: Tests = ()
     """The tests to run first, in the same process."""
     mode: Variables = ()
     seed: int | None = None
@@ -79,6 +81,8 @@ class Observation:
     ranks: tuple[tuple[int, str], ...] = ()
     """Each rank's number and fate, under a launcher."""
     log: str | None = None
+    bad_exit: str | None = None
+    """What went wrong with the process after the test had passed."""
     asserted: bool = False
     """Whether an assertion failed."""
     miss: float | None = None

@@ -279,7 +279,7 @@ class ExperimentRunner:
         seen = run.observe(self.nodeid, blocking, self.patterns)
         if seen.status == "passed" and not (experiment.before or instrument):
             self._slowest_seconds = max(self._slowest_seconds or 0, run.seconds)
-        if seen.status == "passed" or instrument:
+        if (seen.status == "passed" and not seen.bad_exit) or instrument:
             return seen
         return replace(seen, log=self._keep_log(experiment, seen, run))
 

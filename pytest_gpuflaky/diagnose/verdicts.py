@@ -89,7 +89,7 @@ def _victim(found: Investigation) -> Conclusion | None:
     if not order.minimal:
         summary += " The search was cut short, so some of the tests named may be innocent."
     if ruiner := guilty.failed[0].ruined_by:
-        summary += f" {ruiner} leaves the CUDA context ruined."
+        summary += f" {ruiner} leaves the context ruined."
     return Conclusion("victim", summary, order.culprits, p_value(guilty, found.plain), guilty)
 
 

@@ -216,6 +216,61 @@ def test_a_command_that_release_0_1_0_printed_runs_with_its_plan(suite):
     assert result.counts == {"passed": 1, "failed": 1}
 
 
+def test_a_failure_that_another_plugin_declares_counts_but_a_strict_xpass_does_not(suite):
+    suite.write(
+        "conftest.py",
+        """
+        import pytest
+
+        @pytest.hookimpl(wrapper=True)
+        def pytest_runtest_makereport(item, call):
+            report = yield
+            if (item.name, call.when) == ("test_it", "call"):
+                report.outcome, report.longrepr = "failed", "2 tensors leaked"
+            return report
+        """,
+    )
+    suite.write_tests("""
+        @pytest.mark.xfail(strict=True)
+        def test_mended(): pass
+
+        def test_it(): pass
+    """)
+    found = diagnose(suite, "--runs=5")
+    assert found["verdict"] == "broken"
+    assert experiment(found, "alone")["failures"][0]["message"] == "2 tensors leaked"
+    assert diagnose(suite, "--runs=5", test="test_it.py::test_mended")["verdict"] == "not-reproduced"
+
+
+def test_a_projects_own_probe_fails_the_test_and_names_an_earlier_spoiler(suite):
+    suite.write("conftest.py", "import os\ndef pytest_gpuflaky_probe(): return os.environ.get('NPU')")
+    suite.write_tests("""
+        def test_spoils(): os.environ["NPU"] = "stream lost"
+        def test_it(): assert "NPU" not in os.environ
+    """)
+
+    spoiler = diagnose(suite, "--runs=5", test="test_it.py::test_spoils")
+    assert spoiler["verdict"] == "broken"
+    assert experiment(spoiler, "alone")["failures"][0]["message"].endswith("spoiled: stream lost")
+    found = diagnose(suite, "--runs=5")
+    assert (found["verdict"], found["culprits"]) == ("victim", ["test_it.py::test_spoils"])
+    assert "test_spoils leaves the context ruined" in found["summary"]
+
+
+def test_a_crash_after_the_pass_is_a_warning_with_a_log(suite):
+    suite.write_tests("""
+        import atexit
+
+        def test_it():
+            if gpu.attempt("run") == 2:
+                atexit.register(lambda: (os.write(2, b"in a destructor"), os.abort()))
+    """)
+    found = diagnose(suite, "--runs=5")
+    [warning] = found["warnings"]
+    assert "In 1 of the runs that count as passes, the process died (Aborted)" in warning
+    assert "in a destructor" in (suite.root / warning.split()[-1].rstrip(".")).read_text()
+
+
 def test_a_skipped_test_is_not_called_healthy(suite):
     suite.write_tests("def test_it(): pytest.skip('needs two cards')")
     found = diagnose(suite)
