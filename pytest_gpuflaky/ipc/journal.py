@@ -98,6 +98,11 @@ class JournalWriter:
         self._file.close()
 
 
+def whole_entry(kind: int, index: int, payload: bytes) -> bytes:
+    """For a writer that appends. A reader passes over an entry until the file holds all of it."""
+    return _HEADER.pack(kind, index, len(payload)) + payload
+
+
 def entries(file: BinaryIO, offset: int = 0) -> Iterator[Entry]:
     """Every whole entry from `offset` on. A process that is killed can leave a torn one at the end."""
     size = os.fstat(file.fileno()).st_size

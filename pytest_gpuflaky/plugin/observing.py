@@ -157,6 +157,9 @@ class ObservingProcess:
     def commit(self, reports: list[pytest.TestReport], recorded: list[PackedWarning], failures: int) -> None:
         """The test is done. `failures` is the session's count, which a hook can raise with no report."""
 
+    def note_leaving(self) -> None:
+        """This process will run no further test, and is about to finalise its fixtures."""
+
     def leave(self) -> NoReturn:
         """End this process, and leave the rest to the next."""
         raise NotImplementedError

@@ -96,12 +96,16 @@ class Quarantining:
             if mode == "only" and not all(entry.expired(quarantine.today) for entry in entries):
                 listed.add(item)
             if hold := quarantine.hold(entries):
-                item.stash[NOTE] = hold.note
-                if mode != "ignore":
-                    item.stash[HOLD] = hold
-                if not hold.lets_run(mode):
-                    _skip(item, hold.skip_reason)
+                self.apply(item, hold)
         return listed
+
+    def apply(self, item: pytest.Item, hold: Hold) -> None:
+        mode = self._settings.quarantined
+        item.stash[NOTE] = hold.note
+        if mode != "ignore":
+            item.stash[HOLD] = hold
+        if not hold.lets_run(mode):
+            _skip(item, hold.skip_reason)
 
     def _mention_missing_registry(self) -> None:
         registry = self._settings.registry

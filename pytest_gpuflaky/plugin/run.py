@@ -181,15 +181,15 @@ class Run:
     def _publish(self, session: pytest.Session, ours: Conclusion) -> None:
         from pytest_gpuflaky.plugin.publishing import Publishing
 
-        record = self._record(session, ours)
+        record = self.record(session, ours)
         if self._settings.auto_quarantine:
             from pytest_gpuflaky.quarantine.auto import auto_quarantine
 
             record.notices.extend(auto_quarantine(record, self._settings))
         Publishing(self._config, self._settings).publish(record, self._process.environ)
-        self._announce_verdicts(record)
+        self.announce_verdicts(record)
 
-    def _record(self, session: pytest.Session, ours: Conclusion) -> RunRecord:
+    def record(self, session: pytest.Session, ours: Conclusion) -> RunRecord:
         environment, workers = ours.environment, dict(sorted(self.from_workers.items()))
         everyone = [ours, *workers.values()]
         notices = [notice for each in everyone for notice in each.notices]
@@ -219,7 +219,7 @@ class Run:
             leaks=leaks[:_MOST_LEAKS],
         )
 
-    def _announce_verdicts(self, record: RunRecord) -> None:
+    def announce_verdicts(self, record: RunRecord) -> None:
         hook = self._config.hook.pytest_gpuflaky_verdict
         if hook.get_hookimpls():
             from pytest_gpuflaky.records.redaction import Redactor

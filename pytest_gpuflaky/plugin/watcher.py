@@ -256,6 +256,7 @@ class Watcher:
         status, evidence.leaving = self._process.status, True
         status.failing, status.retrying = evidence.failed, self._process.role is Role.RETRY
         status.phase = Phase.LEAVING
+        self._process.note_leaving()
 
     def leave(self, evidence: AttemptEvidence) -> NoReturn:
         """Finalise every fixture, since sessions hold servers and files, and end the process."""

@@ -91,9 +91,9 @@ class SilentReplay:
         process.schedule.absorb(repeated=True)
         process.note_ran(item.nodeid, None)
         failed = any(report.failed for report in self._reports)
-        if not test.outcomes or (test.outcomes == outcome_letters(self._reports) and not failed):
-            process.status.replayed += 1
-        else:
+        as_at_first = not test.outcomes or (test.outcomes == outcome_letters(self._reports) and not failed)
+        process.note_replayed(as_at_first)
+        if not as_at_first:
             self._strayed.append(item.nodeid)
 
     def _set_up_only(self, position: int, after: int | None) -> None:
@@ -116,6 +116,7 @@ class SilentReplay:
             self._process.fail_run(f"A fixture failed in its teardown, after {item.nodeid}:\n{text}")
 
     def _give_up(self, item: pytest.Item) -> NoReturn:
+        self._process.note_leaving()
         pytest_private.finalise_within(item, None)
         self._process.exit()
 

@@ -108,15 +108,12 @@ class SupervisedProcess(ObservingProcess):
             job.task.failure_offsets or job.state.failures
         )
         self.started_at = self.state.started_at or self.started_at
-        if process_tree.AVAILABLE and self.settings.start != "spawn":
-            process_tree.die_with_parent()
         if job.blocking and not self._asked_to_block:  # Only once: a conftest may have overwritten it since.
             os.environ.update(job.variables)
             self._asked_to_block = True
             self.blocking.watch_changes()
         self.status = open_status(self.workspace.status)
-        self._journal = JournalWriter(self.workspace.journal)
-        self._link = self.connect("test")
+        self._attach()
         if job.number:
             pytest_private.append_to_log_file(self.config)
             self.streams.hush()
@@ -124,6 +121,12 @@ class SupervisedProcess(ObservingProcess):
         else:
             self.carry(RunState(started_at=self.started_at))
         self.capture_where_known()
+
+    def _attach(self) -> None:
+        if process_tree.AVAILABLE and self.settings.start != "spawn":
+            process_tree.die_with_parent()
+        self._journal = JournalWriter(self.workspace.journal)
+        self._link = self.connect("test")
 
     def connect(self, role: str) -> Link:
         self.links.append(Link.connect(self.job.address, role))
@@ -211,6 +214,9 @@ class SupervisedProcess(ObservingProcess):
             yield
         self.ask("drain")
         self.status.phase = Phase.REPORTING
+
+    def note_replayed(self, as_at_first: bool) -> None:
+        self.status.replayed += as_at_first
 
     def stop_teeing(self) -> None:
         self.streams.stop_teeing()
@@ -411,6 +417,9 @@ class SupervisedProcess(ObservingProcess):
         if self._coverage.active:
             self._save_coverage()
         self.streams.flush()
+        self._end()
+
+    def _end(self) -> NoReturn:
         _end_children()
         # No exit handlers: those of GPU libraries abort or hang on a ruined context.
         _exit(0)
