@@ -188,7 +188,12 @@ class AttemptEvidence:
         if self.rules.isolated:
             return
         error = _fault(self._mask(reason)) if reason else errors.error_from_code(ruin.code)
+        hold, only_missed = self.rules.hold, self._miss is not None and not (self.unexcused or self.error)
         self._note(error, "probe")
+        if only_missed and hold and not hold.excuses(error):  # A bound excuses the miss, but no fault.
+            self.unexcused, report.outcome = True, "failed"
+            report.longrepr = f"{self._traceback}\nIts quarantine excuses that miss, but not {error.label}."
+            vars(report).pop("wasxfail", None)
         self.skipped |= hasattr(report, "wasxfail")  # Its marker expects it to go wrong.
         if report.passed and not (self.failed or self.skipped or may_pass):
             part = "test" if report.when == "call" else "test's teardown"

@@ -279,6 +279,23 @@ def test_a_bound_keeps_the_tests_running_and_excuses_only_a_small_miss(suite, ho
     assert "(misses of up to 3 times the tolerance), see #5" in result.stdout
 
 
+@pytest.mark.parametrize("mode", ["restart", "observe"])
+@pytest.mark.parametrize("name", ["test_in_the_call", "test_in_the_teardown"])
+def test_a_bound_excuses_no_fault_beside_a_small_miss(suite, name, mode):
+    suite.write_tests("""
+        def test_in_the_call():
+            gpu.launch("fault_700")
+            assert 1.2 == pytest.approx(1, abs=0.1)
+        def test_in_the_teardown(request):
+            request.addfinalizer(lambda: gpu.launch("fault_700"))
+            assert 1.2 == pytest.approx(1, abs=0.1)
+    """)
+    write_registry(suite, "test = 'test_it.py'; issue = 1; max_miss = 3")
+    result = suite.pytest("-k", name, f"--gpuflaky-mode={mode}")
+    assert (result.status, suite.recorded(name)["outcome"]) == (1, "failed"), result
+    assert "excuses that miss, but not CUDA error 700" in result.stdout
+
+
 def test_of_a_bounded_tests_repeats_one_large_miss_is_red(suite):
     suite.write_tests("""
         def test_noisy(): assert 1.2 == pytest.approx(1, abs=0.1)
