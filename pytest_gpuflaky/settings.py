@@ -71,13 +71,15 @@ def resolve_settings(
     return Settings(root=root, **values)
 
 
-def misspelt_variables(environ: Iterable[str]) -> list[str]:
-    known = [*(option.variable for option in OPTIONS), *OTHER_VARIABLES]
+def misspelt_settings(environ: Iterable[str], ini: Iterable[str]) -> list[str]:
+    variables = [*(option.variable for option in OPTIONS), *OTHER_VARIABLES]
+    sources = (environ, variables, str.upper), (ini, [option.key for option in OPTIONS], str.lower)
     return [
         f"{name} is not a setting and was ignored. Did you mean "
-        f"{difflib.get_close_matches(name.upper(), known, n=1, cutoff=0)[0]}?"
-        for name in sorted(environ)
-        if name.upper().startswith("GPUFLAKY_") and name not in known
+        f"{difflib.get_close_matches(in_its_case(name), known, n=1, cutoff=0)[0]}?"
+        for names, known, in_its_case in sources
+        for name in sorted(names)
+        if name.lower().startswith(("gpuflaky_", "gpuflaky-")) and name not in known
     ]
 
 

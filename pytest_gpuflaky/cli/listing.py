@@ -16,7 +16,7 @@ from pytest_gpuflaky.quarantine.entry import Entry
 from pytest_gpuflaky.quarantine.ledger import Ledger
 from pytest_gpuflaky.quarantine.links import Links
 from pytest_gpuflaky.quarantine.registry import load_registry
-from pytest_gpuflaky.quarantine.status import EntryStatus, Threshold
+from pytest_gpuflaky.quarantine.status import IN_THE_SUITE, EntryStatus, Threshold
 from pytest_gpuflaky.quarantine.survey import (
     Change,
     Listing,
@@ -334,7 +334,9 @@ def _advise(rows: _Rows, removed: list[Entry], command: str | None, registry: Pa
         if listing.entry.source == "marker":
             say(f"Delete the gpu_quarantine marker at {listing.place} by hand.")
     if any(status.state in ("gathering", "no_evidence") for _, status in rows):
-        say("To gather evidence: pytest -p pytest_gpuflaky --gpuflaky-quarantined=only --gpuflaky-repeat=100")
+        has_victim = any(IN_THE_SUITE in status.summary for _, status in rows)
+        mode = IN_THE_SUITE if has_victim else "--gpuflaky-quarantined=only"
+        say(f"To gather evidence: pytest -p pytest_gpuflaky {mode} --gpuflaky-repeat=100")
 
 
 def _survey_if_possible(settings: Settings, arguments: Sequence[str]) -> Survey | None:

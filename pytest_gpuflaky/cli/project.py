@@ -11,7 +11,7 @@ from pytest_gpuflaky.cli.output import warn
 from pytest_gpuflaky.compat.pytest_private import find_configuration
 from pytest_gpuflaky.options import OPTIONS
 from pytest_gpuflaky.problems import InputError
-from pytest_gpuflaky.settings import Settings, misspelt_variables, resolve_settings
+from pytest_gpuflaky.settings import Settings, misspelt_settings, resolve_settings
 
 registry_option = click.option(
     "--registry", metavar="PATH", help="The registry. Default: the plugin's, usually gpuflaky.toml."
@@ -31,7 +31,7 @@ def project_settings(registry: str | None = None, history: str | None = None) ->
         raise InputError(f"The pytest configuration cannot be read: {error}") from None
     given = {"gpuflaky_registry": registry, "gpuflaky_history": history}
     flags.update({key: value for key, value in given.items() if value})
-    for notice in misspelt_variables(os.environ):
+    for notice in misspelt_settings(os.environ, ini):
         warn(notice)
     return resolve_settings(flags, os.environ, ini, root, Path.cwd())
 

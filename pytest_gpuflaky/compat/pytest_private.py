@@ -101,8 +101,13 @@ def ini_value(config: pytest.Config, key: str) -> object:
     """As typed: pytest 9's `getini` refuses a TOML number for an option that is declared as text."""
     if not PYTEST_9:
         return config.getini(key)
-    found = (config._inicfg if hasattr(config, "_inicfg") else config.inicfg).get(key)
+    found = ini_table(config).get(key)
     return found.value if found else None
+
+
+def ini_table(config: pytest.Config) -> dict[str, Any]:
+    """Also the keys that no plugin declares."""
+    return dict(config._inicfg if hasattr(config, "_inicfg") else config.inicfg)
 
 
 def stop_rewriting_package(config: pytest.Config) -> None:

@@ -19,6 +19,7 @@ GONE_AFTER = timedelta(days=30)
 # Either many failures in a row, with no pass between, show that a test is no longer a flake.
 ROTTEN_ATTEMPTS, ROTTEN_RUNS = 10, 5
 VICTIM_P_VALUE = 0.1
+IN_THE_SUITE = "--gpuflaky-quarantined=run"
 
 State = Literal["ready", "gathering", "failing", "no_evidence"]
 
@@ -198,7 +199,7 @@ def _weigh(nodeid: str, log: Log) -> tuple[ReleaseEvidence, set[str]]:
         if failed_on and trial.models.isdisjoint(failed_on):
             reasons.add(f"Only passes on {' or '.join(sorted(failed_on))} count, where it failed")
         elif log.victim and trial.alone:
-            reasons.add(f"Passes alone do not count for {log.victim}: use --gpuflaky-quarantined=run")
+            reasons.add(f"Passes alone do not count for {log.victim}: use {IN_THE_SUITE}")
         else:
             by_launch[trial.launch][trial.rank] += trial.passes
             run_ids.add(trial.run_id)

@@ -24,7 +24,7 @@ from pytest_gpuflaky.ipc.workspace import Workspace
 from pytest_gpuflaky.options import OPTIONS
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.records.model import Notice
-from pytest_gpuflaky.settings import Settings, misspelt_variables, resolve_settings
+from pytest_gpuflaky.settings import Settings, misspelt_settings, resolve_settings
 from pytest_gpuflaky.supervisor import front
 from pytest_gpuflaky.supervisor.front import make_plan
 
@@ -168,7 +168,7 @@ class Activation:
         snapshot = given.get("quarantine") or (supervised.state.quarantine if supervised else None)
         run = Run(process, snapshot)
         if not given:
-            process.notices += map(Notice, misspelt_variables(self._environ))
+            process.notices += map(Notice, misspelt_settings(self._environ, pytest_private.ini_table(config)))
         if supervised is not None:
             handover = SessionHandover(supervised, run, self._warm)
             config.pluginmanager.register(handover, "gpuflaky-handover")

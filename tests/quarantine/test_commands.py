@@ -110,6 +110,13 @@ def test_a_misspelt_registry_or_variable_is_mentioned(suite, gpuflaky, command):
     assert "Did you mean GPUFLAKY_HISTORY?" in result.stderr
 
 
+def test_an_ini_key_in_another_letter_case_is_mentioned(suite):
+    suite.write("pytest.ini", "[pytest]\nGPUFLAKY_Registry = other.toml\n")
+    notice = "GPUFLAKY_Registry is not a setting and was ignored. Did you mean gpuflaky_registry?"
+    assert notice in suite.gpuflaky("list", "--no-collect").stderr
+    assert notice in suite.pytest("--disable-warnings").stdout
+
+
 def test_a_reason_that_the_output_cannot_encode_is_spelt_out(suite):
     write_registry(suite, "test = 'tests'; reason = '\u65e5'")
     result = suite.gpuflaky("list", "--no-collect", env={"PYTHONIOENCODING": "cp1252"})
