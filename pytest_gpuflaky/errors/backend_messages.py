@@ -62,6 +62,7 @@ _OPENCL = {
     72: "MAX_SIZE_RESTRICTION_EXCEEDED",
     1001: "PLATFORM_NOT_FOUND_KHR",
     1121: "CONTEXT_TERMINATED_KHR",
+    9999: "UNKNOWN_ERROR",  # NVIDIA's own, after a kernel's fault.
 }
 # vulkan_core.h, from -1 down, without the statuses about windows, displays and video.
 _VULKAN_FAILURES = """
@@ -204,7 +205,8 @@ INTEL_XPU = (
     Rule(r"triton error \[ze\]: \dx(\w+)", _level_zero_number),
     Rule(r"ze error: [^\n]{0,120}?\dx(\w+)", _level_zero_number),
     Rule("native api failed\\. native api returns", "GPU_KERNEL_FAILED"),
-    Rule("no xpu devices are available", "GPU_NOT_FOUND"),
+    Rule("device acquire failed", "GPU_INIT_FAILED", after="synstatus"),
+    Rule(r"gpu hang: ecode \d", "GPU_HANG"),
     Rule(r"ur_result_error_\w{1,60}", _runtime_status, Evidence.NAME),
     Rule(r"ze_result_error_\w{1,60}", _runtime_status, Evidence.NAME),
     Rule(r"pi_error_\w{1,60}", _runtime_status, Evidence.NAME, after=r"\($"),
@@ -253,7 +255,7 @@ VULKAN_AND_WEBGPU = (
     Rule(
         r"device[\]_(]? ?(?:is |was |has been )?lost(?:error)?\b(?! from bus)",
         "GPU_DEVICE_LOST",
-        after=r"gpu|vulkan|\bvk|d\dd|\[$|value: |error in (?:device|queue)::",
+        after=r"gpu|vulkan|\bvk|d\dd|\[$|value: |error in (?:device|queue)::|deviceerror",
     ),
     Rule("not enough memory left(?:\\.?$|[\"')])", "GPU_OUT_OF_MEMORY"),
     Rule("wgpu error: out of memory", "GPU_OUT_OF_MEMORY"),
@@ -283,6 +285,7 @@ METAL = (
 DIRECT3D = (
     Rule("dxgi_error_(?:device_(?:removed|hung|reset)|driver_internal_error)", "GPU_DEVICE_LOST"),
     Rule("e_outofmemory", "GPU_OUT_OF_MEMORY", after=r"d\dd|dxgi|dml|directml"),
+    Rule(r"device (?:was |has been )?removed\b", "GPU_DEVICE_LOST", after=r"\bd\dd|dxgi|directx"),
     Rule("gpu device instance has been suspended", "GPU_DEVICE_LOST"),
     Rule("gpu will not respond to more commands", "GPU_DEVICE_LOST"),
 )

@@ -21,7 +21,7 @@ _ANNOUNCED = (
     r"|cuinit|cuerror|curesult|gpu api call|musa error"
     r"|\[(?:cuda|hip)\]|cuda(?: runtime| driver)? ?[(:](?!\d)|thrust::|pycuda\."
     r"|parallel_for failed|failed on \d\w\w step)|\.cuh?[(:]\d|checkcuda|cuda[\w :]{1,45} (?:failed|error)"
-    r"|error in \w*(?:im2col|col2im|_kernel)\w*: $|failed with error code $|after cudalaunch"
+    r"|error in \w*(?:im2col|col2im|_kernel)\w*: $|failed with error code $|after cudalaunch|tma descriptor"
     r"|(?:launch \w+ kernel|kvcache\w* failed with"
     r"|(?:allocate|copy|free) [\w ]{0,20}device [\w ]{1,20}) \(?error"
 )
@@ -185,7 +185,7 @@ def _description(text: str, code: int, unmistakable: bool) -> Rule:
     if unmistakable:
         return Rule(pattern, code, Evidence.DESCRIPTION)
     if code in _DISTINCTIVE:
-        return Rule(pattern, code, Evidence.DESCRIPTION, _ON_A_GPU)
+        return Rule(pattern, code, Evidence.DESCRIPTION, f"{_ON_A_GPU}|{_ANNOUNCED}")
     # cuSPARSE describes its own statuses in CUDA's words.
     ending = rf"(?![a-z]| when calling `cusparse{_NOT_BEFORE.get(code, '')})"
     announced = _JUST_ANNOUNCED if code == 301 else _ANNOUNCED
@@ -245,6 +245,8 @@ CUDA_RULES = (
     _number(r"cudagetdevicecount\(\)\. did you run [^\n]{0,120}? error "),
     _number(r"error in cumemcpy\w*: res=", modern=True),
     _number(r"error code[ :=#(]{1,3}(?=\d\d)", after=_ANNOUNCED),
+    _number("initialize the tma descriptor ", modern=True),
+    Rule(r"out of memory[^\n]{1,200}\(error[ _-]?code[ :=]{1,2}(\d)\)", _modern_number, Evidence.NUMBER),
     _number("launch with error ", modern=True, after="gpu|cuda"),
     _number(r"\)returned ", modern=True, after="cuda failure"),
     _number(r"but received [^\n]{1,80}?:(?=\d+ != cudasuccess)"),
@@ -254,8 +256,8 @@ CUDA_RULES = (
     Rule(r"cudasuccess([^\n]{0,200})", _failed_runtime_check, Evidence.NUMBER),
     Rule(r"cuda_success([^\n]{0,200})", _failed_driver_check, Evidence.NUMBER),
     Rule(r"hipsuccess([^\n]{0,200})", _failed_driver_check, Evidence.NUMBER),
-    Rule("cuda_?success", "GPU_KERNEL_FAILED", after=FAILED_CHECK),
-    Rule("hipsuccess", "GPU_KERNEL_FAILED", after=FAILED_CHECK),
+    Rule("cuda_?success", "GPU_KERNEL_FAILED", near=(FAILED_CHECK,)),
+    Rule("hipsuccess", "GPU_KERNEL_FAILED", near=(FAILED_CHECK,)),
     # An exception that names no error in the table. Far into a line, its words may merely have been cut off.
     Rule(
         r"runtimeerror: (?:cuda|hip) (?:runtime |driver )?(?:error|failure)"
@@ -291,7 +293,7 @@ NVIDIA_DRIVER = (
         214,
         after="gpu|nvrm|cuda",
     ),
-    Rule(r"uncorrectable ecc error\b", 214, Evidence.GIST, after=r"[a-z]error: .*(?:gpu|cuda)"),
+    Rule(r"uncorrectable ecc errors?\b", 214, Evidence.GIST, after=r"[a-z]error: .*(?:gpu|cuda)"),
     Rule("nvrm: api mismatch", "GPU_VERSION_MISMATCH"),
     Rule("driver not loaded", "GPU_NOT_FOUND", after="nvml"),
     Rule("nvmlerror_drivernotloaded", "GPU_NOT_FOUND"),
@@ -306,7 +308,7 @@ NVIDIA_DRIVER = (
     Rule("nvidia-smi has failed because it couldn't communicate", "GPU_NOT_FOUND"),
     Rule(r"invalid __(?:global|shared|local)__ \S+ of size", 700),
     Rule("gpu core ?dump (?:created|failed)", "GPU_KERNEL_FAILED"),
-    Rule(r"received signal cuda_exception_\d", "GPU_KERNEL_FAILED"),
+    Rule(r"received signal cuda_exception_\d([^\n]{0,60})", _device_exception),
     Rule("cuda exception: ((?:warp|lane|device|cluster) [a-z -]{1,40})", _device_exception),
     Rule(r"exception of type cudbg_exception_(\w{1,60})", _device_exception, Evidence.DESCRIPTION),
     Rule("barrier error detected", "GPU_BARRIER_ERROR", after="========="),

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import time
 import zlib
 from collections.abc import Iterable
 from functools import cache, cached_property
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     import regex
 
 SECONDS_PER_LINE = 0.5
+# A pattern that is slow on every line has this much time, and earns a little more with each line.
+SECONDS_IN_ALL, _SECONDS_EARNED = 5.0, 0.001
 # What `re` takes literally, and `regex` for a fuzzy match or a POSIX class. The group skips what is escaped.
 _LITERAL_IN_RE = r"(\\N\{.*?\}|\\.)|\{(?!\d*,?\d*\})|(?<=\[):"
 
@@ -21,7 +24,7 @@ _LITERAL_IN_RE = r"(\\N\{.*?\}|\\.)|\{(?!\d*,?\d*\})|(?<=\[):"
 class CustomPattern:
     def __init__(self, expression: str, kind: Kind) -> None:
         self.expression, self.kind = expression, kind
-        self._given_up = False
+        self._seconds_left = SECONDS_IN_ALL
 
     @cached_property
     def _regex(self) -> "regex.Pattern[str]":
@@ -31,17 +34,22 @@ class CustomPattern:
         return regex.compile(expression, regex.VERSION0)
 
     def find(self, line: str) -> int | None:
-        """Where it matches. Once it has taken too long over a line, it matches nothing in this process."""
-        try:
-            match = None if self._given_up else self._regex.search(line, timeout=SECONDS_PER_LINE)
-        except TimeoutError:
-            self._given_up = True
-            sys.stderr.write(
-                f"\ngpuflaky: gave up on the pattern {self.expression!r} in gpuflaky_patterns, which took "
-                f"over {SECONDS_PER_LINE} s on one line. Errors that only it names now count as ordinary "
-                "failures. Rewrite it without a repeat inside a repeat, such as (a+)+.\n"
-            )
+        """Where it matches. Once it has taken too long, it matches nothing in this process."""
+        if self._seconds_left <= 0:
             return None
+        search, start = self._regex.search, time.thread_time()
+        try:
+            match = search(line, timeout=SECONDS_PER_LINE)
+            spent = time.thread_time() - start
+            self._seconds_left = min(SECONDS_IN_ALL, self._seconds_left + _SECONDS_EARNED - spent)
+        except TimeoutError:
+            match, self._seconds_left = None, 0
+        if self._seconds_left <= 0:
+            sys.stderr.write(
+                f"\ngpuflaky: gave up on the pattern {self.expression!r} in gpuflaky_patterns, which is too "
+                "slow. Errors that only it names now count as ordinary failures. Rewrite it without a repeat "
+                "inside a repeat, such as (a+)+.\n"
+            )
         return match.start() if match else None
 
 

@@ -9,8 +9,9 @@ from pytest_gpuflaky.errors.lines import Evidence, Rule
 # Signs of a GPU. A host's name, such as gpu-3 or gpu01, is none, nor is a folder's.
 _ON_A_GPU = (
     r"(?<![a-z/-])(?:cuda|w?gpus?(?!-\d|\d\d)|rocm|vulkan|metal|opencl|vram|(?:hip|mps|[nx]pu|rmm)(?![a-z]))(?!/)"
-    r"|\.cuh?\b|/cuda/\S*\.(?:h|hpp|cc|cpp)\b|\(device\)|kv.?cache|kv pool|device memory|on accelerator"
-    r"|\bmtl[a-z]{4}|\bd3d1|\bascend(?![a-z])|device\(id|bfcarena|\bprefill\b"
+    r"|\.cuh?\b|/(?:cuda|hip)[/_]\S*\.(?:h|hpp|cc|cpp)\b|\(device\)|kv.?cache|kv pool"
+    r"|device memory|on accelerator|\bmtl[a-z]{4}|\bd3d1|\bascend(?![a-z])|device\(id|bfcarena|\bprefill\b"
+    r"|\[trt\]|nvinfer|nvenc|nv_enc|miopen|cudalib|devmem|sycl"
 )
 _DEVICE = r"(?:cuda|gpu|hip|rocm|device|video|graphics|vulkan|metal|opencl|[nxh]pu|mlu|musa|hbm)"
 _APIS = ("cuda", "gpu", "hip", "opencl", "vulkan", "metal")
@@ -23,24 +24,26 @@ _LIBRARIES = {
 
 # How a failure is said.
 _SAID_AS_AN_ERROR = r"error|exception|fail|fatal|abort|panic|what\(\)|\[e\]"
-_RAISED = r"[a-z ](?:error|exception): |what\(\):|check failed|panicked|fatal|\[error\]|\berror:"
+_RAISED = r"[a-z ](?:error|exception): |what\(\):|check failed|panicked|fatal|\[error\]|\berror ?:"
 _JUST_RAISED = r"(?:[a-z](?:error|exception):|what\(\):|fatal(?: error)?:?) +$"
 _COULD_NOT = (
     r"(?:fail(?:ed|s)? to|unable to|cannot|can't|could not|couldn't|error(?: occurred| while| when)*) "
 )
-_NO_MEASURE = r"(?![: =]*(?:\d+[.e][\d-]|\w*success|none|no error))"
+_NO_MEASURE = r"(?!(?: code)?[: =(]*(?:\d+[.e][\d-]|\d is success|\w*success|none|no error))"
 _SHORTAGES = (
     r"out of (?:[\w-]+ ){0,2}(?:memory|vram)",
     r"outofmemory(?!error)",
+    r"out_of_memory\b",
     r"oom\b(?!-)",
     *(
         rf"{no} enough (?:\w+ ){{0,3}}(?:memory|vram|space)"
         for no in ("not", "no", "not have", "doesn't have")
     ),
     r"insufficient (?:\w+ ){0,2}(?:memory|vram)",
-    r"memory (?:is )?(?:not enough|isn't enough|insufficient|exhausted|full)",
+    r"memory (?:is |was )?(?:not enough|isn't enough|insufficient|exhausted|full|not available to alloc)",
+    r"but (?:there (?:is|are) )?only [\d.,]+ ?(?:[kmg]i?b|bytes)[\w ]{0,30}(?:available|free|left)",
     r"memory[^\n]{0,60} is (?:less|smaller|lower) than (?:the )?(?:requ|needed|desired)",
-    r"more (?:\w+ )?(?:memory|vram) than (?:is |the |currently )*(?:available|free)",
+    r"more (?:\w+ )?(?:memory|vram) (?:\([\w. ]+\) )?than (?:is |the |currently )*(?:available|free)",
     r"alloc(?:ation|ator)?(?: of [\w .]{1,30})? (?:fail|error)",
     r"malloc fail",
     r"no (?:free |available )?(?:gpu|cuda) memory (?:for|left|available|remain)",
@@ -48,7 +51,7 @@ _SHORTAGES = (
 )
 _CALL_FAILED = (
     r"(?:mem(?:cpy|set)|(?:stream|event|device|ctx|thread)(?:synchroni|create|record|wait)|(?:graph)?launch"
-    r"|free|enqueue|finish|queue(?:submit|wait)|waitfor)\w{0,30}(?:\([^\n]{0,120}\))?:? fail"
+    r"|free|ipc|enqueue|finish|queue(?:submit|wait)|waitfor)\w{0,30}(?:\([^\n]{0,120}\))?(?::| == \w+')? fail"
 )
 _API_FAILED = (
     r"(?:[ -](?:runtime|driver|api|call|function|operation|execution|context|stream|dispatch|copy|transfer))+"
@@ -57,12 +60,17 @@ _API_FAILED = (
 _API_ERROR = (
     r" (?:error|failure|exception)(?:[.!]?$| (?:at|in|when|while|during|encountered|occurred|cu\w+\()\b)"
 )
-_A_CONTEXT = rf"(?:an? |the )?(?:{'|'.join(_APIS)}) (?:context|runtime|driver|device|instance)\b"
+# An API's name as the heading of a message. What follows must be words, a place or a status other than 0.
+_API_HEADING = (
+    r"\]? error(?: (?:with )?code ?-\d| gpu \d| (?:at|in) \S+\.(?:cuh?|cpp|cc|h|hpp|mm)\b"
+    r"|: (?!no |succ)[a-z]{3})"
+)
+_A_CONTEXT = rf"(?:an? |the )?(?:{'|'.join(_APIS)}) (?:context|runtime|driver|device|instance|command)\b"
 _LIBRARY_FAILED = (
     rf"(?:{_RAISED}).*(?:fail|error internal|internal error|no kernel found|no algorithm|not initiali[sz]ed)"
     rf"|{_COULD_NOT}(?:creat|initiali[sz]|run|execut|call|launch|set|enqueu|destroy)"
     rf"\w* (?:[\w-]+ ){{0,3}}(?:{'|'.join(_LIBRARIES)})"
-    rf"|{_COULD_NOT}create (?:the |an? )?(?:plan|handle)"
+    rf"|{_COULD_NOT}create (?:the |an? )?(?:plan|handle)|[a-z]error: error in (?:{'|'.join(_LIBRARIES)})"
     r"|(?:gemm|matmul|conv\w*|kernel|plan|handle|graph|operation|forward|backward|creation|launch|execut\w+"
     rf"|init\w*|routine|call|workspace) (?:failed|failure|error)\b{_NO_MEASURE}"
 )
@@ -120,13 +128,13 @@ KERNELS = (
     _kernel(r"launch(?:ing)?\b", _ON_A_GPU, "kernel|launch!", after=f"{_COULD_NOT}$"),
     _kernel(r"synchroni[sz](?:e|ing)\b", _ON_A_GPU, "stream|device|event|context", after=f"{_COULD_NOT}$"),
     _kernel(
-        rf"kernel (?:launch |execution )?(?:failed|failure|error|exception)\b{_NO_MEASURE}",
+        rf"kernel (?:launch |execution )?(?:fail|failed|failure|error|exception)\b{_NO_MEASURE}",
         _ON_A_GPU,
         _RAISED,
     ),
     _kernel(r"launch kernel fail", _RAISED),
     _kernel(r"sync(?:hronize)? ?(?:default )?stream (?:fail|error)", _RAISED),
-    _kernel(r"rt(?:stream|device|event)synchronize\w* (?:fail|error)", after="call "),
+    _kernel(r"rt(?:stream|device|event)synchronize\w* (?:execute )?(?:fail|error)"),
     _kernel(r"illegal (?:read|write|access)", _ON_A_GPU, _SAID_AS_AN_ERROR),
     _kernel(r"memcpy\w* (?:\w+ ){0,3}fail", _ON_A_GPU),
     _kernel(r"synchroni[sz]\w+ (?:fail|error)", _ON_A_GPU, _RAISED),
@@ -135,8 +143,19 @@ KERNELS = (
     *(_kernel(prefix + _CALL_FAILED) for prefix in ("cu(?:da)?", "hip", "cl", "vk")),
     *(_kernel(api + _API_FAILED) for api in _APIS),
     *(_kernel(api + _API_ERROR, after=_JUST_RAISED) for api in _APIS),
+    *(
+        _kernel(api + _API_HEADING, after=r"(?:^|[^a-z ]|\dz) *$")
+        for api in ("cuda", "hip", "sycl", "musa", "cnrt")
+    ),
 )
 STARTS = (
+    _gist(
+        rf"no (?:[a-z]+ )?(?:{'|'.join(_APIS)}|rocm|nvidia|[nx]pu)(?:[ -]capable)?(?: gpu| device)?s? "
+        r"(?:(?:is|are|was|were) )?(?:found|detected|discovered|available)",
+        "GPU_NOT_FOUND",
+        after=r"(?<!assertion)(?<=[a-z])(?:error|exception): $",
+        unless="",
+    ),
     _start(rf"initiali[sz]e (?:optix|opencl|vulkan|metal|{_A_CONTEXT})", after=f"{_COULD_NOT}$"),
     _start(rf"create {_A_CONTEXT}", after=f"{_COULD_NOT}$"),
     _start(
@@ -154,7 +173,7 @@ CAPTURES = (
         r"fail|invalid|unexpected|without a preceding|during|should not|at a time|already|while",
         unless=r"assertionerror|valueerror|notimplemented|\bsizes?\b",
     ),
-    Rule(r"cudastreamcapturestatus[^\n]{0,60} internal assert", "GPU_CAPTURE_FAILED"),
+    Rule(r"cudastreamcapturestatus[^\n]{0,60}internal assert", "GPU_CAPTURE_FAILED"),
 )
 LIBRARIES = (
     *(

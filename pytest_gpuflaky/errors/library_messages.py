@@ -10,7 +10,7 @@ from pytest_gpuflaky.errors.lines import FAILED_CHECK, Evidence, Rule
 _FAILED = (
     r"(?:lt|dn|sp|_fe)?(?: (?:api|runtime|call|function|status|assert|execution|initialization|internal))?"
     r" (?:error|failure|failed)(?!(?: \([a-z ]+\))?[: =]*(?:\d+[.e][\d-]|\w*success|none|no error))"
-    r"(?: ?[:(,.!=#\"]| (?:in|at|with|code|status|encountered|occurred|executing|when)\b| ?\d| \S+:\d|$)"
+    r"(?: ?[:(,.!=#\"\]]| (?:in|at|with|code|status|encountered|occurred|executing|when)\b| ?\d| \S+:\d|$)"
 )
 # What follows a library's prefix when the name of a call that failed is printed.
 _CALL_FAILED = r"[a-z]\w{2,60}(?:\([^\n]{0,300}\))?:? (?:failed|returned (?:error|status))"
@@ -20,7 +20,7 @@ _SPELT_OUT = (
     r"|invalid value|arch(?:itecture)? mismatch|mapping error|internal error)"
 )
 _CUDA_LIBRARIES = ("cublas", "cudnn", "cufft", "curand", "cusolver", "cusparse")
-_FAILED_CHECK_OR_EXCEPTION = FAILED_CHECK + r"|runtimeerror: cu\w+ error: $"
+_FAILED_CHECK_OR_EXCEPTION = FAILED_CHECK + r"|runtimeerror: cu\w+ error: cu\w+success"
 _FFT = (
     "(?:invalid_(?:plan|type|value|size|device)|(?:alloc|exec|setup)_failed|(?:internal|parse|license)_error"
     "|unaligned_data|incomplete_parameter_list|no_workspace|not_(?:implemented|supported)|missing_dependency"
@@ -31,16 +31,8 @@ _STATUS_LIBRARIES = (
     "cublas cudnn cusolver cusparse curand cutensor cutensornet custatevec cudss nvjpeg "
     "hipblas hipsolver hipsparse hiprand rocblas rocsparse rocfft rocrand"
 )
-_NOT_FAILURES = (
-    "success",
-    "continue",
-    "perf_degraded",
-    "size_unchanged",
-    "size_increased",
-    "string",
-    "name",
-    "no_error",
-)
+_OTHER_LIBRARIES = "optix nvjpeg cutensor nvcomp cudss magma vkfft nvenc nvdec cnnl mudnn"
+_NOT_FAILURES = ("success", "continue", "_degraded", "_unchanged", "_increased", "string", "name", "no_error")
 _ALLOCATION_FAILURES = ("alloc_failed", "allocfailed", "allocation_failed", "device_memory", "memory_error")
 
 _NCCL_TROUBLE = (
@@ -93,9 +85,12 @@ PYTORCH = (
     Rule("offset increment outside graph capture", "GPU_CAPTURE_FAILED"),
     Rule("cuda generator not in capture mode", "GPU_CAPTURE_FAILED"),
     Rule("during capturing stage", "GPU_CAPTURE_FAILED", after="cannot "),
-    Rule("recording to mempool_id", "GPU_CAPTURE_FAILED", after="allocatetopool: "),
+    Rule("recording to mempool_id", "GPU_CAPTURE_FAILED", after="pool: "),
     Rule(r"use_count > \d internal assert failed", "GPU_CAPTURE_FAILED", near=("cachingallocator",)),
     Rule("capture must end on the same stream", "GPU_CAPTURE_FAILED"),
+    Rule("must be captured on a non-default stream", "GPU_CAPTURE_FAILED"),
+    Rule(r"runtimeerror: invalid capture\.", "GPU_CAPTURE_FAILED"),
+    Rule(r"is for sm\d[\w-]*, but was built for sm\d", "GPU_CODE_MISMATCH"),
     Rule("capture cuda graph failed", "GPU_CAPTURE_FAILED"),
     Rule("cublas runtime error : resource allocation failed", "GPU_OUT_OF_MEMORY"),
     Rule("acceleratorerror: (?:cuda|hip) error", "GPU_KERNEL_FAILED"),
@@ -104,7 +99,7 @@ PYTORCH = (
     Rule(r"thread: \[\d+, ?\d+, ?\d+\],? assertion (?P<detail>[^\n]{0,200})", 710, after="block: "),
     Rule("unable to find a valid cudnn algorithm", "CUDNN_ERROR"),
     Rule("unable to find an engine to execute this computation", "CUDNN_ERROR"),
-    Rule("no execution plans support the graph", "CUDNN_ERROR"),
+    Rule("no execution plans (?:support the graph|built)", "CUDNN_ERROR"),
     Rule(r"graph(?:->|\.)execute\([^\n]{0,200}is_good\(\) to be true", "CUDNN_ERROR"),
     Rule("cudnn frontend error", "CUDNN_ERROR"),
     Rule("cudnn version incompatibility", "GPU_VERSION_MISMATCH"),
@@ -218,11 +213,6 @@ OTHER_CUDA_PROGRAMS = (
     Rule("failed to initiali[sz]e cuda(?:[.:!]|$| driver| runtime| context)", "GPU_INIT_FAILED"),
     Rule(r"cuda(?:uvm)? memory space failed to allocate", 2),
     Rule("memory allocation failed out of memory", 2),
-    Rule(
-        r"no (?:cuda|gpu|hip|rocm|nvidia|opencl|vulkan|metal)(?: gpu| device)?s? (?:\w+ )?(?:found|detected)",
-        "GPU_NOT_FOUND",
-        after=r"(?<!assertion)(?<=[a-z])(?:error|exception): $",
-    ),
     Rule("cuda kernel (?:launch )?failed ?[:.!]", "GPU_KERNEL_FAILED"),
 )
 MATH_LIBRARIES = (
@@ -237,7 +227,7 @@ MATH_LIBRARIES = (
         for library in (*_CUDA_LIBRARIES, "miopen")
     ),
     *(
-        Rule(f"{library}_(?:status_)?success", f"{library.upper()}_ERROR", after=_FAILED_CHECK_OR_EXCEPTION)
+        Rule(f"{library}_(?:status_)?success", f"{library.upper()}_ERROR", near=(_FAILED_CHECK_OR_EXCEPTION,))
         for library in _CUDA_LIBRARIES
     ),
     *(
@@ -245,11 +235,10 @@ MATH_LIBRARIES = (
         for library in ("cublas", "cusolver", "cusparse")
     ),
     Rule(r"miopen\(hip\): error ", "MIOPEN_ERROR"),
-    *(Rule(library + _FAILED, "GPU_LIBRARY_ERROR") for library in ("optix", "nvjpeg", "cutensor", "nvcomp")),
+    *(Rule(library + _FAILED, "GPU_LIBRARY_ERROR") for library in _OTHER_LIBRARIES.split()),
+    Rule("failed to initialize the tma descriptor", "CUTLASS_ERROR"),
     Rule("cutlass" + _FAILED, "CUTLASS_ERROR"),
-    Rule(
-        "cutlass::status::ksuccess", "CUTLASS_ERROR", near=(r"assert(?:ion)? fail|check failed|to be true",)
-    ),
+    Rule("cutlass::status::ksuccess", "CUTLASS_ERROR", near=(FAILED_CHECK,)),
     Rule(r"skcuda\.cublas\.cublas[a-z]+$", "CUBLAS_ERROR"),
     Rule("rocblas" + _FAILED, "ROCBLAS_ERROR"),
     Rule("hipblas(?:lt)?" + _FAILED, "ROCBLAS_ERROR"),
@@ -278,7 +267,7 @@ COLLECTIVES = (
     Rule(r"nccl_error_(?:unhandled|system|internal|invalid|remote)", "NCCL_ERROR"),
     Rule(r"nccl warn ([^\n]{0,200})", _nccl_warning),
     Rule("nccl communicator (?:was aborted|encountered error)", "NCCL_ERROR"),
-    Rule("ncclsuccess", "NCCL_ERROR", after=FAILED_CHECK),
+    Rule("ncclsuccess", "NCCL_ERROR", near=(FAILED_CHECK,)),
     Rule("nccl watchdog thread terminated with exception", "NCCL_ERROR"),
     Rule("process group watchdog thread terminated with exception", "NCCL_ERROR"),
     Rule("hccl watchdog thread terminated with exception", "HCCL_ERROR"),

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from pytest_gpuflaky.errors import mentions
 from pytest_gpuflaky.errors.kinds import BY_CODE, NAMED, Kind, distance_from_cause, outlasts_handling
 from pytest_gpuflaky.errors.model import GpuError
-from pytest_gpuflaky.errors.prefixes import Prefixes
+from pytest_gpuflaky.errors.prefixes import Prefixes, without_names
 
 Meaning = int | str | Callable[[str], Kind | None]
 
-# What comes before the name of a successful status when a C++ program finds that it got another.
-FAILED_CHECK = r"check failed|assertion [`'\"]|assertion failed|enforce fail"
+# What stands by the name of a successful status when a C++ program finds that it got another.
+FAILED_CHECK = r"check failed|assertion [`'\"]|assert(?:ion)? fail|enforce fail|to be true, but"
 
 _LITERAL_START = re.compile(r"(?:[^\\.()\[?*+{|^$]+(?![?*{])|\\\W(?![?*{]))*")
 _WORD = re.compile("[a-z]+")
@@ -127,17 +127,19 @@ def read_line(line: str, rules: Iterable[Rule], prefixes: Prefixes) -> LineMatch
     statement = mentions.statement_of(searched[start:])
     if mentions.is_mention(statement):
         return None
+    head = len(lower) - len(mentions.body_of(searched[start:]))
+    nameless = without_names(searched[:head]) + searched[head:] if head else searched
     hits: list[_Hit] = []
     for rule in rules:
         if rule.evidence is Evidence.GIST and any(map(_needs_no_gist, hits)):
             break
-        if hit := _first_hit(rule, searched):
+        if hit := _first_hit(rule, nameless):
             hits.append(hit)
     if not hits:
         return None
     hits.sort(key=lambda hit: hit.match.start())
     first = hits[0].match
-    before, after = _before(first, start), searched[first.end() :]
+    before, after = _before(searched, first.start(), start), searched[first.end() :]
     if mentions.is_quoted(before) or mentions.is_talked_about(before) or mentions.is_denied(after):
         return None
     best = min(_trusted(hits, lower), key=lambda hit: (distance_from_cause(hit.kind), hit.evidence))
@@ -173,9 +175,12 @@ def _is_survived(kind: Kind, line: str, position: int) -> bool:
         return False
     if mentions.is_failed_try(line):
         return True
-    if outlasts_handling(kind) and not mentions.is_about_starting(line):
+    # Destructors that run at exit are told that the driver is shutting down.
+    if outlasts_handling(kind) and kind.code != 4 and not mentions.is_about_starting(line):
         return False
     level = mentions.calm_level(line[:position])
+    if kind.code == 4:
+        return bool(level)
     # Libraries for collectives log their errors as warnings.
     return bool(level) and not (mentions.is_grave(line) or (kind.category == "collective" and level == "w"))
 
@@ -193,7 +198,7 @@ def _first_hit(rule: Rule, lower: str) -> _Hit | None:
 
 
 def _fits_context(rule: Rule, match: re.Match[str]) -> bool:
-    before = _before(match)
+    before = _before(match.string, match.start())
     if rule.after and not re.search(rule.after, before):
         return False
     around = before + match.string[match.start() : match.end() + _LOOK_BACK]
@@ -203,9 +208,9 @@ def _fits_context(rule: Rule, match: re.Match[str]) -> bool:
     return not (rule.unless and re.search(rule.unless, re.sub(_FOLDERS, "", around)))
 
 
-def _before(match: re.Match[str], start: int = 0) -> str:
+def _before(line: str, position: int, start: int = 0) -> str:
     # GitHub puts the job's name, which often has "GPU" in it, before a tab.
-    return match.string[max(start, match.start() - _LOOK_BACK) : match.start()].rpartition("\t")[2]
+    return line[max(start, position - _LOOK_BACK) : position].rpartition("\t")[2]
 
 
 def _stands_alone(rule: Rule, match: re.Match[str]) -> bool:

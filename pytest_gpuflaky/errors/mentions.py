@@ -6,7 +6,7 @@ All text here is in lower case.
 import re
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 # What CI systems, launchers and loggers put before a line.
 _PREFIX = re.compile(
@@ -70,7 +70,12 @@ _FALLBACKS = (
     "using device: cpu", "ignoring this choice", "skipping tactic", "attempting to recover", "bytes_cpu.so",
     "used instead", "loc instead", "memory instead", "will not be available", "cpu-only", "using software",
     "should continue", "metrics disabled", "using batch", "using unpinned", "using pageable", "back to cpu",
+    "ccl info using network", "hwaccel disabled",
 )  # fmt: skip
+_IN_VAIN = r"could not find any implementation|terminate called|core dumped"
+_WITHOUT_A_GPU = (
+    r"\b(?:on|to|use|using|device:?) (?:the )?[\"']?cpu\b|cpu (?:will|mode|only)|available: false"
+)
 _REASON_FOLLOWS = ("allocate pinned memory", "functionality will not be available", "mode is unavailable")
 # A word, as most loggers write it, or a letter, as glog, TensorRT and ONNX Runtime do.
 _CALM_LEVEL = (
@@ -82,17 +87,17 @@ _ENDED = r"(?<!cudnn)(?<=[a-z])(?:error|exception): |(?<!non)(?<!non-)fatal|term
 # Errors that libraries log as warnings, and another program's error line inside a calm one.
 _LOUDER = r"op_requires|\(rounded to|current allocation summary|ccl warn|cuda warning|\[e(?:rror)?[ \]\d]"
 _TRIES = (
-    "failed call to cuinit", "failed call to hipinit", "autotuning failed with", "zink: ", "driver entry point",
-    "ggml_cuda_init: ", "init_cuda_driver,", "cuda_device_get_count,", "[rmm] [",
-    "pinned memory", "pinned host memory", "bytes on host", "backend failed to initialize",
+    "failed call to cuinit", "failed call to hipinit", "ggml_cuda_init: ", "init_cuda_driver,", "zink: ",
+    "cuda_device_get_count,", "backend failed to initialize", "driver entry point", "autotuning failed with",
+    "[rmm] [", "pinned memory", "pinned host memory", "bytes on host", "hostregister",
 )  # fmt: skip
 # The calls by which a program finds out whether there is a GPU.
 _STARTING = (
     "cuinit", "hipinit", "getdevicecount", "cuda initialization", "init failure", "initialize backend",
-    "cuda_init", "initialize cuda driver", "clgetplatformids", "vkcreateinstance",
+    "cuda_init", "initialize cuda driver", "clgetplatformids", "vkcreateinstance", "at driver init",
 )  # fmt: skip
 _TROUBLE = r"err|fail|exception|abort|exit|fatal|traceback|terminat|dump|signal|stack|cannot|unable|could not"
-_LINES_BEFORE_A_FALLBACK, _LINES_IN_A_PLUGINS_TRACEBACK = 4, 20
+_LINES_BEFORE_A_FALLBACK, _LINES_IN_A_REPORT = 4, 30
 
 _HANDLING = "during handling of the above exception"
 _LONGEST_MESSAGE = 12
@@ -211,7 +216,8 @@ def is_about_starting(line: str) -> bool:
 
 
 def says_it_went_on(line: str) -> bool:
-    return any(map(line.__contains__, _HANDLED))
+    said = line.partition(" recommend")[0].partition("consider ")[0]
+    return any(map(said.__contains__, _HANDLED))
 
 
 def with_thrown_types(text: str) -> str:
@@ -228,22 +234,29 @@ class Surroundings:
         self.handled = self._handled_errors()
         """The lines of each exception during whose handling another was raised, with that other's type."""
 
-    def went_on_after(self, index: int, raised: bool) -> bool:
+    def went_on_after(self, index: int, raised: bool, in_setup: bool) -> bool:
         """Whether the program did without what failed on this line."""
         line = self._lines[index]
-        if not is_about_starting(line):
-            return not raised and index in self._survived
+        starting = is_about_starting(line)
         if raised:
-            return index + 1 in self._survived or index in self._optional_plugins
+            return starting and (index + 1 in self._survived or index in self._reported_in_passing)
+        if index in self._survived:
+            return True
         following = " ".join(self._lines[index + 1 : index + 4])
-        is_calm = bool(following.strip()) and not re.search(_TROUBLE, following) and not is_grave(line)
-        return is_calm or index in self._survived
+        if not (starting or in_setup) or not following.strip() or is_grave(line):
+            return False
+        return bool(re.search(_WITHOUT_A_GPU, following)) or (starting and not re.search(_TROUBLE, following))
 
     @cached_property
-    def _optional_plugins(self) -> set[int]:
-        """JAX logs the whole traceback of a back end that does not start, and takes the next one."""
-        headings = self._having("plugin configuration error")
-        return {index + ahead for index in headings for ahead in range(_LINES_IN_A_PLUGINS_TRACEBACK)}
+    def _reported_in_passing(self) -> set[int]:
+        """The tracebacks that a warning quotes, and JAX's of a back end that it does without."""
+        reported: set[int] = set()
+        for heading in self._having("plugin configuration error", "warning: "):
+            if "warning: " not in self._lines[heading] or self._lines[heading].endswith(":"):
+                following = self._lines[heading : heading + _LINES_IN_A_REPORT]
+                length = sum(1 for _ in takewhile(lambda line: "warn(" not in line, following))
+                reported.update(range(heading, heading + length))
+        return reported
 
     @cached_property
     def _survived(self) -> set[int]:
@@ -251,11 +264,12 @@ class Surroundings:
         survived = {
             index - back
             for index in self._having(*_FALLBACKS)
+            if not re.search(_IN_VAIN, " ".join(self._lines[index + 1 : index + 3]))
             for back in range(_LINES_BEFORE_A_FALLBACK + 1)
         }
         survived.update(index + 1 for index in self._having(*_REASON_FOLLOWS))
         # TensorFlow's allocator tries again with less, and has its own words for giving up.
-        tries = self._having(" bytes) from device: ")
+        tries = self._having(" bytes) from device: ", " bytes unified memory")
         return survived.union(index for index in tries if any(self._lines[index + 1 : index + 2]))
 
     @cached_property

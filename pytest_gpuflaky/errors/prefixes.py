@@ -13,7 +13,13 @@ _LANDMARK = (
 )
 # One field of a prefix, such as a time or a host, with the words before it.
 _FIELD = r".*?(?:\d[^ \t\a]*[ \t\a]|[\]):|>][ \t\a]|[\t\a])"
+# A host or a job, such as gpu-box, "[Test GPU]" or "cuda_tests | ".
+_NAME = (
+    r"\b[a-z][\w.]*(?:(?:-[\w.]+)+(?<!\.cu)(?![\w.])| +\|)|\b[a-z]*host\b"
+    r"|\[(?![^\]]*error)[a-z]+(?: [a-z]+)+\]"
+)
 _LONGEST = 160
+_FEWEST_ALIKE = 4
 _NEIGHBOURS = 6
 _MOST_PREFIXES = 32
 # Learning is slow, and a log seldom changes its prefixes.
@@ -40,7 +46,7 @@ class Prefixes:
         self._lessons_left -= 1
         self._seen.update(range(index, index + _NEIGHBOURS // 2))
         near = [_shape(line) for line in lines[max(0, index - _NEIGHBOURS) : index + _NEIGHBOURS]]
-        found = dict.fromkeys([*map(_before_landmark, near), *_shared(near)])
+        found = dict.fromkeys([*map(_before_landmark, near), *_shared(near), _before_all(near)])
         # The usual prefixes are known without any lesson.
         new = [shape for shape in found if shape not in self._shapes and body_of(shape).strip()]
         if new:
@@ -51,6 +57,11 @@ class Prefixes:
     def remove(self, text: str) -> str:
         """From each line of a text in lower case."""
         return self._regex.sub("\n", f"\n{text}")[1:] if self._regex else text
+
+
+def without_names(prefix: str) -> str:
+    """With names blanked out, since a job's "GPU" or "test" says nothing about its lines."""
+    return re.sub(_NAME, lambda name: " " * len(name[0]), prefix)
 
 
 def _shape(line: str) -> str:
@@ -64,7 +75,18 @@ def _pattern(shape: str) -> str:
 
 def _before_landmark(line: str) -> str:
     landmark = re.search(_LANDMARK, line)
-    head = line[: landmark.start()] if landmark else ""
+    return _as_prefix(line[: landmark.start()] if landmark else "")
+
+
+def _before_all(lines: list[str]) -> str:
+    """The words with which every line begins, if there are enough lines to tell."""
+    distinct = list(set(filter(None, lines)))
+    common = commonprefix(distinct) if len(distinct) >= _FEWEST_ALIKE else ""  # noqa: RUF071
+    head = re.split(r"(?<!\S)[e>]   ", common[: common.rfind(" ") + 1])[0]
+    return "" if re.search("error|fail", head) else _as_prefix(head)
+
+
+def _as_prefix(head: str) -> str:
     # Indentation comes in pairs of spaces, so an odd space is the prefix's.
     prefix = head.rstrip(" ") + " " * ((len(head) - len(head.rstrip(" "))) % 2)
     return "" if _says_something(prefix) else prefix

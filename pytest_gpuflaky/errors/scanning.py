@@ -127,7 +127,7 @@ class _Reader:
                 or (later and not outlasts_handling(error))
             ):
                 continue
-            if not error.sticky and around.went_on_after(index, match.raised):
+            if not error.sticky and around.went_on_after(index, match.raised, error.category == "setup"):
                 continue
             if "cudbg_exception_" in match.line:
                 following = lines[index + 1 : index + _CORE_DUMP_LINES]

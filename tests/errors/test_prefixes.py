@@ -57,11 +57,21 @@ def test_each_job_in_one_log_may_have_its_own_prefix():
     assert messages([line for prefix in PREFIXES for line in behind(prefix, MENTIONS + ERROR)]) == [ERROR]
 
 
-@pytest.mark.parametrize("prefix", PREFIXES[:3])
+@pytest.mark.parametrize("prefix", [*PREFIXES[:3], "07:08:{n:02}Z stdout F "])
 def test_a_prefix_is_found_where_the_lines_merely_share_it(prefix):
-    assert messages(behind(prefix, "starting\nwanted = CUDA_ERROR_ASSERT\ndone")) == []
+    assert messages(behind(prefix, "starting\nstarted\nwanted = CUDA_ERROR_ASSERT\ndone")) == []
 
 
 @pytest.mark.parametrize("start", ["SKIPPED [1] a.py:3: ", "KeyError: 3: ", "# 1. ", "step 3: expected "])
 def test_what_many_lines_say_alike_is_no_prefix(start):
     assert messages([f"{start}CUDA error: {end}\n" for end in ("misaligned address", "out of memory")]) == []
+
+
+@pytest.mark.parametrize(
+    "prefix", ["May  6 07:08:{n:02} gpu-box run[7]: ", "cuda_tests  | ", "[Test GPU] ", "localhost {n}: "]
+)
+def test_the_name_of_a_host_or_a_job_says_nothing_about_a_line(prefix):
+    ordinary = "starting\nMemoryError: Unable to allocate 2 GiB for an array\nError: exited with code 700\n"
+    errors = ["RuntimeError: the GPU memory is exhausted", "RuntimeError: cuFFT plan creation failed"]
+    assert messages(behind(prefix, ordinary)) == []
+    assert messages(behind(prefix, ordinary + "\n".join(errors))) == errors

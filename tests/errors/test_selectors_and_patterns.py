@@ -1,3 +1,5 @@
+from itertools import count
+
 import pytest
 
 from pytest_gpuflaky import classify
@@ -98,6 +100,15 @@ def test_a_pattern_that_backtracks_is_given_up_with_one_notice(capsys):
     assert classify(text, patterns) is None
     assert classify(f"{text}\npool exhausted", patterns).category == "memory"
     assert capsys.readouterr().err.count("gave up on the pattern 'stuck (a|aa)+$'") == 1
+
+
+def test_a_pattern_that_is_only_slow_on_every_line_is_given_up_too(capsys, monkeypatch):
+    monkeypatch.setattr("time.thread_time", count(step=0.25).__next__)
+    patterns = ["fault: engine .* stalled"]
+    assert classify("engine 1 stalled", patterns)
+    assert classify("".join(f"step {number}\n" for number in range(40)), patterns) is None
+    assert classify("engine 1 stalled", patterns) is None
+    assert capsys.readouterr().err.count("gave up on the pattern") == 1
 
 
 def test_that_notice_reaches_the_terminal_and_the_failure_stands(suite):
