@@ -8,6 +8,10 @@ from urllib.parse import quote
 _UNPRINTABLE = "[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 _COLOUR = r"\x1b\[[0-9;]*m"
 ANNOTATION_CHARACTERS = 4096
+# In TOML's and Python's ordinary strings, "tests\test_a.py" holds a tab. No node id does.
+SWALLOWED_BACKSLASHES = str.maketrans(
+    {"\t": r"\t", "\n": r"\n", "\r": r"\r", "\b": r"\b", "\f": r"\f", "\x1b": r"\e"}
+)
 
 
 def printable(text: str) -> str:
@@ -91,3 +95,7 @@ def shorten(text: str, limit: int) -> str:
     gap = " [...] "
     half = (limit - len(gap)) // 2
     return text if len(text) <= limit else text[:half] + gap + text[-half:]
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

@@ -8,7 +8,7 @@ import pytest
 import pytest_gpuflaky
 
 PACKAGE = Path(pytest_gpuflaky.__file__).parent
-LIBRARIES = "monitor report quarantine source ladder shrinking settings records gpu mismatch errors stats text options problems".split()  # noqa: E501, SIM905
+LIBRARIES = "monitor report quarantine reasons source ladder shrinking settings records gpu mismatch errors stats text options problems".split()  # noqa: E501, SIM905
 PYTEST_SIDE = {"plugin", "compat", "ipc"}
 MAY_IMPORT = {
     "cli": {"demo", "diagnose", "lint", "ranks", "supervisor", "sync", *PYTEST_SIDE},

@@ -14,14 +14,14 @@ SECTIONS = {
     "Understand a failure": {
         "explain": "explain",
         "diagnose": "diagnose",
-        "diff": "diff",
+        "diff": "diagnose",
         "report": "report",
     },
     "Keep the quarantine": {
         "add": "registry",
         "remove": "registry",
         "list": "listing",
-        "import": "importing",
+        "import": "registry",
         "release": "listing",
         "sync": "sync",
     },

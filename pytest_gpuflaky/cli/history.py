@@ -15,13 +15,12 @@ from pytest_gpuflaky.cli.project import (
     settings_for_reading,
 )
 from pytest_gpuflaky.problems import InputError
+from pytest_gpuflaky.quarantine.ledger import needed_for_release
 from pytest_gpuflaky.quarantine.values import utc_today
 from pytest_gpuflaky.records.git_branch import GitError, Transfer, open_branch, pull, push
-from pytest_gpuflaky.records.writing import first_name_kept
-from pytest_gpuflaky.report.evidence import needed_for_release
-from pytest_gpuflaky.report.findings import counted
+from pytest_gpuflaky.records.history import first_name_kept
 from pytest_gpuflaky.settings import Settings
-from pytest_gpuflaky.text import json_text, plain_block
+from pytest_gpuflaky.text import counted, json_text, plain_block
 
 SHOWN_PROBLEMS = 10
 

@@ -3,10 +3,9 @@
 import click
 
 from pytest_gpuflaky.cli.output import format_option
-from pytest_gpuflaky.lint.checking import check_files, plan
+from pytest_gpuflaky.lint import check_files, plan
 from pytest_gpuflaky.lint.rules import Flags, LintViolation, Rule, rules_named
-from pytest_gpuflaky.report.findings import counted
-from pytest_gpuflaky.text import annotation, json_text, plain_line
+from pytest_gpuflaky.text import annotation, counted, json_text, plain_line
 
 
 def _rules(context: click.Context, parameter: click.Parameter, words: tuple[str, ...]) -> frozenset[Rule]:

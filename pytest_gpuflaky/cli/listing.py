@@ -14,8 +14,7 @@ from pytest_gpuflaky.cli.registry import entry_hint, show_details, typed_entry, 
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.quarantine.entry import Entry
 from pytest_gpuflaky.quarantine.ledger import Ledger
-from pytest_gpuflaky.quarantine.links import Links
-from pytest_gpuflaky.quarantine.registry import load_registry
+from pytest_gpuflaky.quarantine.registry import Links, load_registry
 from pytest_gpuflaky.quarantine.status import IN_THE_SUITE, EntryStatus, Threshold
 from pytest_gpuflaky.quarantine.survey import (
     Change,
@@ -31,9 +30,8 @@ from pytest_gpuflaky.quarantine.survey import (
 )
 from pytest_gpuflaky.quarantine.values import read_budget, utc_today
 from pytest_gpuflaky.records.history import load_records
-from pytest_gpuflaky.report.findings import counted
 from pytest_gpuflaky.settings import Settings
-from pytest_gpuflaky.text import json_text
+from pytest_gpuflaky.text import counted, json_text
 
 _collect_option = click.option(
     "--no-collect", is_flag=True, help="Do not collect the tests: quicker, but blind to markers."

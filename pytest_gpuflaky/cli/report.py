@@ -99,8 +99,7 @@ def _commands(
 def _build(files: list[Path], settings: Settings, commands: "Commands") -> "Report":
     from tqdm import tqdm
 
-    from pytest_gpuflaky.quarantine.links import Links
-    from pytest_gpuflaky.quarantine.registry import load_registry
+    from pytest_gpuflaky.quarantine.registry import Links, load_registry
     from pytest_gpuflaky.report.building import build_report
 
     registry = load_registry(settings.registry)

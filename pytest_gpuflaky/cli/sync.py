@@ -11,14 +11,10 @@ import click
 from pytest_gpuflaky.cli.output import format_option, say, warn
 from pytest_gpuflaky.cli.project import history_option, registry_option, settings_for_reading
 from pytest_gpuflaky.problems import InputError
-from pytest_gpuflaky.quarantine.links import Links
-from pytest_gpuflaky.quarantine.registry import load_registry
+from pytest_gpuflaky.quarantine.registry import Links, load_registry
 from pytest_gpuflaky.records.history import load_records
 from pytest_gpuflaky.settings import Settings
-from pytest_gpuflaky.sync.address import find_address, find_token
-from pytest_gpuflaky.sync.client import Client
-from pytest_gpuflaky.sync.issue import draft_issue, find_causes
-from pytest_gpuflaky.sync.syncing import (
+from pytest_gpuflaky.sync import (
     Change,
     Comparison,
     Row,
@@ -27,7 +23,9 @@ from pytest_gpuflaky.sync.syncing import (
     lacking_issues,
     one_writer,
 )
-from pytest_gpuflaky.sync.tracker import Tracker
+from pytest_gpuflaky.sync.address import find_address, find_token
+from pytest_gpuflaky.sync.issue import draft_issue, find_causes
+from pytest_gpuflaky.sync.tracker import Client, Tracker
 from pytest_gpuflaky.text import json_text, plain_line
 
 

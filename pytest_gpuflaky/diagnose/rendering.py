@@ -6,7 +6,7 @@ from pytest_gpuflaky.diagnose.diagnosis import Diagnosis, Evidence, Failure
 from pytest_gpuflaky.diagnose.drift import Change
 from pytest_gpuflaky.diagnose.sanitizer import Check
 from pytest_gpuflaky.report.document import Block, Bullets, Code, Heading, Listing, Paragraph, Span, Table
-from pytest_gpuflaky.text import shorten
+from pytest_gpuflaky.text import counted, shorten
 
 MAX_LISTED = 20
 MAX_CHARACTERS = 200
@@ -22,8 +22,8 @@ def diagnosis_blocks(diagnosis: Diagnosis) -> Iterator[Block]:
     if misses := diagnosis.misses:
         low, median, high = (f"{miss:.3g}" for miss in (misses.smallest, misses.median, misses.largest))
         size = low if low == high else f"{low} to {high} (median {median})"
-        counted = f"{misses.count} failure{'s' * (misses.count != 1)}"
-        yield Paragraph([f"In {counted}, the worst element was off by {size} times its tolerance."])
+        failed = counted(misses.count, "failure")
+        yield Paragraph([f"In {failed}, the worst element was off by {size} times its tolerance."])
     if diagnosis.seed is not None and diagnosis.reproduce:
         yield Paragraph([f"To fail with seed {diagnosis.seed}:"])
         yield Listing(diagnosis.reproduce)
@@ -50,7 +50,7 @@ def diagnosis_blocks(diagnosis: Diagnosis) -> Iterator[Block]:
         yield Heading(["Notes"])
         yield _some([[note] for note in diagnosis.notes])
     yield from _commands(diagnosis)
-    yield Paragraph([f"{diagnosis.runs} run{'s' * (diagnosis.runs != 1)} in {diagnosis.seconds:.0f} s."])
+    yield Paragraph([f"{counted(diagnosis.runs, 'run')} in {diagnosis.seconds:.0f} s."])
 
 
 def change_blocks(changes: Sequence[Change]) -> Iterator[Block]:

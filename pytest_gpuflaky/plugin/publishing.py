@@ -11,9 +11,9 @@ from typing import Any
 import pytest
 
 from pytest_gpuflaky.compat import pytest_private
+from pytest_gpuflaky.records.history import mentions_quarantine, prune, store_record, write_record
 from pytest_gpuflaky.records.model import Notice, RunRecord
 from pytest_gpuflaky.records.redaction import Redactor
-from pytest_gpuflaky.records.writing import mentions_quarantine, prune, store_record, write_record
 from pytest_gpuflaky.settings import Settings
 
 
@@ -85,7 +85,7 @@ class Publishing:
         # Without a quarantine there is no evidence, and the run is spared pydantic and the whole history.
         if not self._settings.registry.exists() and not any(map(mentions_quarantine, old)):
             return set()
-        from pytest_gpuflaky.report.evidence import needed_for_release
+        from pytest_gpuflaky.quarantine.ledger import needed_for_release
 
         return needed_for_release(old, self._settings.registry, today)
 
@@ -114,13 +114,13 @@ class Publishing:
         if not path or not _has_news(record):
             return
         from pytest_gpuflaky.report.findings import findings_in
-        from pytest_gpuflaky.report.github import append_summary
+        from pytest_gpuflaky.report.summary import append_summary
 
         with self._trying(f"write the job summary to {path}"):
             append_summary(Path(path), record, findings_in(record.tests))
 
     def _show(self, in_full: bool) -> None:
-        from pytest_gpuflaky.report import findings, terminal
+        from pytest_gpuflaky.report import findings, summary
 
         reporter: Any = self._config.pluginmanager.get_plugin("terminalreporter")
         record = self._record
@@ -128,10 +128,10 @@ class Publishing:
             return
         found = findings.findings_in(record.tests)
         verbose = getattr(self._config.option, "verbose", 0) > 0
-        lines = terminal.section_lines(record, found, self._registry_argument(), verbose)
-        standings = terminal.standing_lines(record, verbose)
+        lines = summary.section_lines(record, found, self._registry_argument(), verbose)
+        standings = summary.standing_lines(record, verbose)
         if not in_full:
-            lines, standings = terminal.notice_lines(record), []
+            lines, standings = summary.notice_lines(record), []
         rank = "" if record.rank is None else f", rank {record.rank}"
         verdicts = findings.tally(each.heading for each in found)
         for title, section in (
@@ -143,10 +143,8 @@ class Publishing:
             for text, colour in section:
                 reporter.write_line(text, **({colour: True} if colour else {}))
         if self._environ.get("GITHUB_ACTIONS", "").lower() == "true":
-            from pytest_gpuflaky.report.github import annotations
-
             root = self._settings.root
-            for command in annotations(
+            for command in summary.annotations(
                 record, found, root, Path(self._environ.get("GITHUB_WORKSPACE") or root)
             ):
                 reporter.write_line(command)

@@ -183,7 +183,7 @@ class Run:
 
         record = self.record(session, ours)
         if self._settings.auto_quarantine:
-            from pytest_gpuflaky.quarantine.auto import auto_quarantine
+            from pytest_gpuflaky.quarantine.editing import auto_quarantine
 
             record.notices.extend(auto_quarantine(record, self._settings))
         Publishing(self._config, self._settings).publish(record, self._process.environ)

@@ -5,15 +5,19 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from datetime import date
+from datetime import date, timedelta
 from functools import cache
-from itertools import compress, count
+from itertools import chain, compress, count
+from pathlib import Path
 
 from pytest_gpuflaky.gpu.model import Environment
+from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.quarantine.conditions import ALWAYS
 from pytest_gpuflaky.quarantine.entry import Entry
 from pytest_gpuflaky.quarantine.matching import Matcher, without_group
+from pytest_gpuflaky.quarantine.registry import load_registry
 from pytest_gpuflaky.quarantine.status import (
+    GONE_AFTER,
     EntryStatus,
     Log,
     RetryEvidence,
@@ -21,15 +25,16 @@ from pytest_gpuflaky.quarantine.status import (
     Trial,
     day_of,
     judge,
-    went_wrong,
 )
 from pytest_gpuflaky.quarantine.values import read_issue, utc_today
+from pytest_gpuflaky.records.history import find_records, parse_time, read_record
 from pytest_gpuflaky.records.model import (
     ProcessOrder,
     QuarantineNote,
     RunRecord,
     TestRecord,
     card_is_at_fault,
+    went_wrong,
 )
 
 _NOWHERE = ProcessOrder([], ""), 0
@@ -102,7 +107,7 @@ class Ledger:
         misses = {failure.nodeid: failure.miss for failure in (*record.rescued, *record.failures)}
         places: dict[str, tuple[ProcessOrder, int]] = {}
         for process in record.processes:
-            environment = _environment(record, process.worker)
+            environment = record.environment_of(process.worker)
             failed = _trial(record, environment)._replace(failed=True)
             for position in self._positions(process):
                 nodeid, letter = process.nodeids[position], process.outcomes[position]
@@ -120,7 +125,7 @@ class Ledger:
                     self._enter(
                         nodeid, failed._replace(failed=False, passes=1, alone=alone), environment, day
                     )
-        blank = cache(lambda worker: _trial(record, _environment(record, worker)))
+        blank = cache(lambda worker: _trial(record, record.environment_of(worker)))
         for test in record.tests:
             self._add_test(test, record, blank(test.worker), day, *places.get(test.nodeid, _NOWHERE))
 
@@ -155,7 +160,7 @@ class Ledger:
             self._noted[note.source, note.test].add(without_group(test.nodeid))
         if test.verdict == "environment":
             return
-        environment = _environment(record, test.worker)
+        environment = record.environment_of(test.worker)
         trial = (
             _detailed_trial(test, blank, environment) if test.attempts or test.outcome == "failed" else blank
         )
@@ -289,10 +294,6 @@ def _marker(note: QuarantineNote) -> Entry:
     return Entry(note.test, issue, note.reason, note.errors, expires, source="marker", max_miss=note.max_miss)
 
 
-def _environment(record: RunRecord, worker: str | None) -> Environment:
-    return record.worker_environments.get(worker or "", record.environment)
-
-
 def _trial(record: RunRecord, environment: Environment) -> Trial:
     models = frozenset(card.name for card in environment.gpus if card.name)
     return Trial(record.started_at, record.run_id, record.launch_id or record.run_id, record.rank, models)
@@ -339,3 +340,55 @@ def _write(log: Log, trial: Trial, held: bool) -> None:
     log.skips_itself |= trial.skipped_itself
     if trial.passes or trial.failed:
         log.trials.append(trial)
+
+
+class RecordedQuarantine:
+    """Takes records oldest first. Markers are learnt from them, since nothing is collected here."""
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self._ledger = Ledger(entries)
+        self._marked: dict[str, tuple[QuarantineNote, date]] = {}
+        self._newest = date.min
+
+    def add(self, record: RunRecord) -> None:
+        self._ledger.add(record)
+        self._newest = day = parse_time(record.started_at).date()
+        notes = {test.nodeid: test.quarantine for test in record.tests if test.quarantine}
+        if unnoted := self._marked.keys() - notes.keys():
+            for nodeid in unnoted.intersection(chain(*(process.nodeids for process in record.processes))):
+                # It ran as an ordinary test, so its marker is gone, unless the marker explains that.
+                note, _ = self._marked[nodeid]
+                if not note.when and not (note.expires and note.expires < day.isoformat()):
+                    del self._marked[nodeid]
+        self._marked.update(
+            (nodeid, (note, day)) for nodeid, note in notes.items() if note.source == "marker"
+        )
+
+    def statuses(self, today: date, markers_seen_within: timedelta = GONE_AFTER) -> list[EntryStatus]:
+        markers = {
+            note.test for note, day in self._marked.values() if self._newest - day <= markers_seen_within
+        }
+        statuses = self._ledger.statuses(today=today)
+        return [
+            found for found in statuses if found.entry.source == "registry" or found.entry.test in markers
+        ]
+
+
+def needed_for_release(old: list[Path], registry: Path, today: date) -> set[Path]:
+    """Which of these records of one history hold evidence about a test that is still in quarantine."""
+    try:
+        quarantine = RecordedQuarantine(load_registry(registry).entries)
+    except InputError:
+        return set(old)
+    run_ids: dict[Path, str] = {}
+    for path in find_records([old[0].parent]):
+        try:
+            record = read_record(path)
+        except InputError:
+            continue
+        run_ids[path] = record.run_id
+        quarantine.add(record)
+    statuses = quarantine.statuses(today, markers_seen_within=timedelta.max)
+    needed = {run_id for status in statuses for run_id in status.run_ids}
+    # A record that cannot be read may be from a newer release, so it stays.
+    return {path for path in old if path not in run_ids or run_ids[path] in needed}

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from pytest_gpuflaky.mismatch import Misses, summarise_misses
 from pytest_gpuflaky.quarantine.entry import Entry
 from pytest_gpuflaky.quarantine.values import read_date
-from pytest_gpuflaky.records.model import Attempt, TestRecord
+from pytest_gpuflaky.records.model import TestRecord, went_wrong
 from pytest_gpuflaky.stats import excess_p_value
 
 # A test that has been absent for this long from its entry's runs was renamed or deleted.
@@ -128,11 +128,6 @@ class Log:
     victim: str = ""
     """What makes it one, in words."""
     victim_run_ids: frozenset[str] = frozenset()
-
-
-def went_wrong(attempt: Attempt) -> bool:
-    """A pass that left a GPU error behind is a failure."""
-    return attempt.outcome == "failed" or attempt.error is not None or attempt.context_ruined
 
 
 def day_of(started_at: str) -> date:

@@ -17,9 +17,8 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from pytest_gpuflaky.problems import InputError
-from pytest_gpuflaky.records.history import read_record
+from pytest_gpuflaky.records.history import RECORD_NAME, prepare_history, read_record, write_atomically
 from pytest_gpuflaky.records.redaction import MASK, redact
-from pytest_gpuflaky.records.writing import RECORD_NAME, prepare_history, write_atomically
 
 MAX_RECORDS = 20_000
 # GitHub refuses a whole push for one file of twice this size.

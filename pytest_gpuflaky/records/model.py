@@ -89,6 +89,11 @@ class Attempt:
     """Where it first failed."""
 
 
+def went_wrong(attempt: Attempt) -> bool:
+    """A pass that left a GPU error behind is a failure."""
+    return attempt.outcome == "failed" or attempt.error is not None
+
+
 def card_is_at_fault(attempt: Attempt) -> bool:
     """By NVML's word, or by the error's own."""
     return attempt.blames_card or (attempt.error is not None and attempt.error.category == "hardware")
@@ -224,3 +229,6 @@ class RunRecord:
     """Tests that failed, and then passed in another plugin's rerun."""
     leaks: list[Leak] = field(default_factory=list)
     """The tests that left the most GPU memory behind."""
+
+    def environment_of(self, worker: str | None) -> Environment:
+        return self.worker_environments.get(worker or "", self.environment)

@@ -11,11 +11,11 @@ from typing import get_args
 from pytest_gpuflaky.mismatch import summarise_misses
 from pytest_gpuflaky.quarantine.conditions import Conditions
 from pytest_gpuflaky.quarantine.entry import Entry
-from pytest_gpuflaky.quarantine.links import Links
 from pytest_gpuflaky.quarantine.matching import literal_test, without_group
+from pytest_gpuflaky.quarantine.registry import Links
 from pytest_gpuflaky.quarantine.status import EntryStatus
 from pytest_gpuflaky.records.model import Failure
-from pytest_gpuflaky.report.findings import Finding, counted, place
+from pytest_gpuflaky.report.findings import Finding, place
 from pytest_gpuflaky.report.model import (
     Action,
     ActionKind,
@@ -29,6 +29,7 @@ from pytest_gpuflaky.report.model import (
     alike,
 )
 from pytest_gpuflaky.report.rates import Track
+from pytest_gpuflaky.text import counted
 
 MOST_SHARES = 3
 FLAKE_TITLES = {"flaky": "Flaky GPU error", "mismatch": "Flaky values", "other": "Flaky failure"}

@@ -1,23 +1,24 @@
 """Make the report from run records and the registry."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Sequence
 from datetime import date, datetime, timedelta
+from itertools import chain
 from pathlib import Path
 
 from pytest_gpuflaky.quarantine.entry import Entry
-from pytest_gpuflaky.quarantine.links import Links
+from pytest_gpuflaky.quarantine.ledger import RecordedQuarantine
 from pytest_gpuflaky.quarantine.matching import Matcher
+from pytest_gpuflaky.quarantine.registry import Links
 from pytest_gpuflaky.quarantine.status import EntryStatus
 from pytest_gpuflaky.records.history import parse_time
 from pytest_gpuflaky.records.model import Failure, RunRecord
 from pytest_gpuflaky.report import actions, rates
 from pytest_gpuflaky.report.actions import Commands, TestAdvice
-from pytest_gpuflaky.report.digest import ABSENT, Digest, numbers
-from pytest_gpuflaky.report.evidence import Quarantine, Suite
+from pytest_gpuflaky.report.digest import ABSENT, Digest
 from pytest_gpuflaky.report.findings import KINDS, Finding, place
-from pytest_gpuflaky.report.flakes import FlakeTally
+from pytest_gpuflaky.report.flakes import FlakeTally, numbers
 from pytest_gpuflaky.report.machines import Fleet
 from pytest_gpuflaky.report.model import (
     REPORT_VERSION,
@@ -32,11 +33,45 @@ from pytest_gpuflaky.report.rates import Track
 from pytest_gpuflaky.stats import wilson_interval
 
 MOST_FAILED_RUNS = 8
+RECORDS_FOR_SUITE_SIZE = 64
+NODEIDS_FOR_SUITE_SIZE = 500_000
+WHOLE_SUITE = 0.9
 LATELY = timedelta(days=7)
 NO_HISTORY = (
     "There is no history yet: no runs are recorded. Run your tests with pytest -p pytest_gpuflaky, "
     "which keeps a record of each run, or name records from CI: gpuflaky report FILE_OR_FOLDER"
 )
+
+
+class Suite:
+    """The tests of the whole suite, though a run may be one shard or one file."""
+
+    def __init__(self) -> None:
+        self._latest: deque[tuple[str | None, int, int, list[str]]] = deque(maxlen=RECORDS_FOR_SUITE_SIZE)
+
+    def add(self, record: RunRecord) -> None:
+        lists = [[test.nodeid for test in record.tests], *(process.nodeids for process in record.processes)]
+        # Joined, so that the next record's ids reuse memory that is still in the processor's cache.
+        joined = ["\0".join(part) for part in lists if part]
+        self._latest.append((record.environment.commit, record.collected, sum(map(len, lists)), joined))
+        while sum(count for _, _, count, _ in self._latest) > NODEIDS_FOR_SUITE_SIZE:
+            if len(self._latest) == 1:
+                break
+            self._latest.popleft()
+
+    def measure(self, entries: list[Entry], today: date) -> tuple[int, int, Counter[Entry]]:
+        """The suite's size, how many of its tests are in quarantine, and how many each entry covers."""
+        nodeids: dict[str | None, set[str]] = defaultdict(set)
+        sizes: dict[str | None, int] = {}
+        for commit, collected, _, joined in reversed(self._latest):
+            nodeids[commit].update(*(part.split("\0") for part in joined))
+            sizes[commit] = max(sizes.get(commit, 0), collected, len(nodeids[commit]))
+        if not sizes:
+            return 0, 0, Counter()
+        latest = next(commit for commit, size in sizes.items() if size >= WHOLE_SUITE * max(sizes.values()))
+        covering = list(filter(None, map(Matcher(entries).covering, nodeids[latest]))) if entries else []
+        held = sum(any(not entry.expired(today) for entry in own) for own in covering)
+        return sizes[latest], held, Counter(chain(*covering))
 
 
 def build_report(
@@ -49,7 +84,7 @@ def build_report(
     root: Path | None = None,
 ) -> Report:
     """`records` come oldest first, and only one is held at a time. Reading them may add to `problems`."""
-    digest, tally, quarantine, suite = Digest(), FlakeTally(), Quarantine(entries), Suite()
+    digest, tally, quarantine, suite = Digest(), FlakeTally(), RecordedQuarantine(entries), Suite()
     commands, today, a_test = commands or Commands(), now.date(), ""
     for record in records:
         for reader in (digest, tally, quarantine, suite):

@@ -1,7 +1,6 @@
 """Boil a history down, one record at a time, to the little that a report needs."""
 
 import re
-import struct
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -12,9 +11,9 @@ from typing import Literal, NamedTuple
 from pytest_gpuflaky.gpu.model import Environment
 from pytest_gpuflaky.quarantine.status import RetryEvidence
 from pytest_gpuflaky.records.history import parse_time
-from pytest_gpuflaky.records.model import Failure, FailureKind, Notice, RunRecord, TestRecord
-from pytest_gpuflaky.report.findings import Finding, Kind, finding_for, retry_seconds, went_wrong
-from pytest_gpuflaky.report.flakes import SIGNATURES_A_TEST
+from pytest_gpuflaky.records.model import Failure, FailureKind, Notice, RunRecord, TestRecord, went_wrong
+from pytest_gpuflaky.report.findings import Finding, Kind, finding_for, retry_seconds
+from pytest_gpuflaky.report.flakes import SIGNATURES_A_TEST, is_default_branch, model_of, pack, unpack
 from pytest_gpuflaky.report.model import Label
 
 Site = tuple[str, str]
@@ -40,7 +39,6 @@ class Run:
     ci_job_url: str | None
     seconds: float = 0.0
     ranks: set[int | None] = field(default_factory=set)
-    # Node ids are kept as hashes: ten million strings would not fit in memory.
     test_hashes: bytes = b""
     unpassed_hashes: dict[str, bytes] = field(default_factory=dict)
     """By outcome letter."""
@@ -140,10 +138,10 @@ class Digest:
         run = self.runs[number]
         run.ranks.add(record.rank)
         run.seconds = max(run.seconds, record.duration_seconds)
-        hashes = [_hashes(order.nodeids) for order in record.processes]
+        hashes = [pack(order.nodeids) for order in record.processes]
         if len(run.ranks) == 1:  # Every rank runs the same tests.
             run.test_hashes, run.unpassed_hashes = b"".join(hashes), _unpassed_hashes(record)
-            machines = (_machine(_environment(record, order.worker)) for order in record.processes)
+            machines = (_machine(record.environment_of(order.worker)) for order in record.processes)
             run.elsewhere = [pair for pair in zip(machines, hashes, strict=True) if pair[0] != run.machine]
         self._add_sites(run, record)
         self._add_notices(record, number)
@@ -153,7 +151,7 @@ class Digest:
         for test in record.tests:
             if not (test.attempts or test.verdict):
                 continue
-            environment = _environment(record, test.worker)
+            environment = record.environment_of(test.worker)
             self._add_attempts(test, environment, number)
             if found := finding_for(test):
                 predecessor = _predecessor(record, hashes, test.nodeid) if found.kind == "flaky" else None
@@ -182,8 +180,8 @@ class Digest:
         # A rank that comes again means that the launcher has used its id again.
         if number is None or record.rank in self.runs[number].ranks:
             number, where = len(self.runs), record.environment
-            default = (where.default_branch,) if where.default_branch else ("main", "master")
-            started, on_side_branch = parse_time(record.started_at), where.branch not in (None, *default)
+            started = parse_time(record.started_at)
+            on_side_branch = bool(where.branch) and not is_default_branch(where.branch, where.default_branch)
             facts = where.commit, where.edited is False, on_side_branch, where.ci_job_url
             self.runs.append(Run(started, _machine(where), *facts))
             if record.launch_id:
@@ -192,7 +190,7 @@ class Digest:
 
     def _add_sites(self, run: Run, record: RunRecord) -> None:
         for worker in {order.worker for order in record.processes} or {None}:
-            environment = _environment(record, worker)
+            environment = record.environment_of(worker)
             first, *others = [card.uuid for card in environment.gpus] or [""]
             run.sites |= _sites(environment, environment.host, first)
             run.spare_sites.update(("card", uuid) for uuid in others)
@@ -216,7 +214,7 @@ class Digest:
 
     def _add_failures(self, record: RunRecord, number: int) -> None:
         for failure in (*record.failures, *record.rescued):
-            self._add_failure(failure, _environment(record, failure.worker), number)
+            self._add_failure(failure, record.environment_of(failure.worker), number)
         for failure in record.rescued:
             self.excused[failure.nodeid] |= 1 << number
 
@@ -289,15 +287,6 @@ class Digest:
             history.tests_by_site[site].add(found.test.nodeid)
 
 
-def unpack(hashes: bytes) -> "memoryview[int]":
-    return memoryview(hashes).cast("q")
-
-
-def numbers(runs: int) -> list[int]:
-    """The runs in a set of them, oldest first."""
-    return [found.start() for found in re.finditer("1", bin(runs)[::-1])]
-
-
 def _add_retries(history: TestHistory, found: Finding, predecessor: str | None) -> None:
     history.retry_seconds += retry_seconds(found.test)
     history.retries.add(found.test, ran_first=not predecessor)
@@ -311,13 +300,8 @@ def _worth(finding: Finding) -> tuple[bool, bool]:
     return finding.is_exact, bool(finding.witness.traceback)
 
 
-def _environment(record: RunRecord, worker: str | None) -> Environment:
-    return record.worker_environments.get(worker or "", record.environment)
-
-
 def _machine(environment: Environment) -> Machine:
-    model = " + ".join(sorted({card.name for card in environment.gpus}))
-    return Machine(environment.host, model, environment.driver or "")
+    return Machine(environment.host, model_of(environment), environment.driver or "")
 
 
 def _sites(environment: Environment, host: str, card: str) -> set[Site]:
@@ -326,22 +310,18 @@ def _sites(environment: Environment, host: str, card: str) -> set[Site]:
     return {(name, value) for name, value in sites.items() if value}
 
 
-def _hashes(nodeids: list[str]) -> bytes:
-    return struct.pack(f"{len(nodeids)}q", *map(hash, nodeids))
-
-
 def _unpassed_hashes(record: RunRecord) -> dict[str, bytes]:
     """Failures come last, so that they count where an id is duplicated."""
     by_letter = defaultdict(list)
     for order in record.processes:
         for found in re.finditer(r"[^.]", order.outcomes):
             by_letter[found[0]].append(order.nodeids[found.start()])
-    return {letter: _hashes(by_letter[letter]) for letter in sorted(by_letter, reverse=True)}
+    return {letter: pack(by_letter[letter]) for letter in sorted(by_letter, reverse=True)}
 
 
 def _predecessor(record: RunRecord, hashes: list[bytes], nodeid: str) -> str | None:
     """The test that ran just before this one, in its own process."""
-    wanted = _hashes([nodeid])
+    wanted = pack([nodeid])
     for order, packed in zip(record.processes, hashes, strict=True):
         if (position := packed.rfind(wanted) // len(wanted)) > 0:
             return order.nodeids[position - 1]

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from pytest_gpuflaky.errors.model import GpuError
-from pytest_gpuflaky.records.model import Attempt, SourceLine, TestRecord, card_is_at_fault
+from pytest_gpuflaky.records.model import Attempt, SourceLine, TestRecord, card_is_at_fault, went_wrong
+from pytest_gpuflaky.text import counted
 
 Kind = Literal[
     "broken",
@@ -278,16 +279,8 @@ def tally(words: Iterable[str]) -> str:
     return ", ".join(f"{count} {word}" for word, count in Counter(words).items())
 
 
-def went_wrong(attempt: Attempt) -> bool:
-    return attempt.outcome == "failed" or attempt.error is not None
-
-
 def retry_seconds(test: TestRecord) -> float:
     return sum(attempt.duration_seconds for attempt in test.attempts if attempt.rung != "first")
-
-
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 def duration(seconds: float) -> str:

@@ -9,7 +9,7 @@ import operator
 import re
 import struct
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Literal, NamedTuple
@@ -85,8 +85,7 @@ class Machine(NamedTuple):
         frameworks = {(name, _minor(version)) for name, version in packages if name.startswith(_FRAMEWORKS)}
         settings = {(name, value) for name, value in variables if not _PER_JOB.search(name)}
         rest = len(found.gpus), found.platform, found.machine, _minor(found.python)
-        model = " + ".join(sorted({card.name for card in found.gpus}))
-        return cls(model, found.driver or "", (*rest, frozenset(frameworks | settings)))
+        return cls(model_of(found), found.driver or "", (*rest, frozenset(frameworks | settings)))
 
 
 @dataclass
@@ -99,7 +98,6 @@ class _Run:
     code: tuple[str, Machine, int] | None
     """Equal for runs of one commit with the same packages on like machines."""
     passed: bytes = b""
-    """Hashes of node ids: ten million strings would not fit in memory."""
     ranks: set[int | None] = field(default_factory=set)
 
 
@@ -146,8 +144,7 @@ class FlakeTally:
         return {nodeid: flake for nodeid in self._ways if (flake := self.flake(nodeid))}
 
     def is_default(self, branch: str | None) -> bool:
-        name = (branch or "").removeprefix("origin/")  # As Jenkins spells it.
-        return name == self._default_branch if self._default_branch else name in _USUAL_DEFAULTS
+        return is_default_branch(branch, self._default_branch)
 
     def default_branch_runs(self) -> int:
         named = _union(runs for branch, runs in self._on_branch.items() if self.is_default(branch))
@@ -203,7 +200,7 @@ class FlakeTally:
             self._outages |= 1 << number
         if len(run.ranks) == 1:  # Every rank runs the same tests.
             passed = passed if self._only is None else list(set(self._only).intersection(passed))
-            run.passed = struct.pack(f"{len(passed)}q", *map(hash, passed))
+            run.passed = pack(passed)
         workers = {process.worker for process in processes}
         for failure in record.failures:
             if failed.pop(failure.nodeid, False) is None:
@@ -269,7 +266,7 @@ class FlakeTally:
             # The table of tests by runs is filled and turned in C: it can have ten million cells.
             nodeids = list(self._ways)
             hashes = list(map(hash, nodeids))
-            rows = (memoryview(run.passed).cast("q") for run in reversed(self._runs))
+            rows = (unpack(run.passed) for run in reversed(self._runs))
             found = map(set(hashes).intersection, rows)
             table = b"".join(bytes(map(row.__contains__, hashes)) for row in found).translate(_DIGITS)
             self._passes = {each: int(table[n :: len(hashes)] or "0", 2) for n, each in enumerate(nodeids)}
@@ -298,7 +295,7 @@ class FlakeTally:
     def _on_one_commit(self, failed: int, passed: int) -> int:
         """The failures that have a pass of the same code beside them."""
         proven = 0
-        for code in {self._runs[number].code for number in _numbers(failed)}:
+        for code in {self._runs[number].code for number in numbers(failed)}:
             red, green = failed & self._of_code[code], passed & self._of_code[code]
             certain = red & ~self._maybe_edited and green & ~self._maybe_edited
             # Where edits were not recorded, a single change of result may be a fix.
@@ -349,7 +346,7 @@ class FlakeTally:
             kind=next((way.kind for way in reversed(ways.values()) if way.kind != "other"), "other"),
             proofs=frozenset(proven),
             signatures=tuple(ways),
-            failed_at=frozenset(self._runs[number].started_at for number in _numbers(failed)),
+            failed_at=frozenset(self._runs[number].started_at for number in numbers(failed)),
             rate=rate,
             passes_since=(ran >> failed.bit_length()).bit_count(),
             model=_explaining(by_model, rate),
@@ -362,6 +359,29 @@ class FlakeTally:
 
     def _latest(self, runs: int) -> _Run:
         return self._runs[runs.bit_length() - 1]
+
+
+def numbers(runs: int) -> list[int]:
+    """The runs in a set of them, oldest first."""
+    return [found.start() for found in re.finditer("1", f"{runs:b}"[::-1])]
+
+
+def pack(nodeids: list[str]) -> bytes:
+    """As hashes: ten million strings would not fit in memory."""
+    return struct.pack(f"{len(nodeids)}q", *map(hash, nodeids))
+
+
+def unpack(hashes: bytes) -> "memoryview[int]":
+    return memoryview(hashes).cast("q")
+
+
+def model_of(environment: Environment) -> str:
+    return " + ".join(sorted({card.name for card in environment.gpus}))
+
+
+def is_default_branch(branch: str | None, default: str | None) -> bool:
+    name = (branch or "").removeprefix("origin/")  # As Jenkins spells it.
+    return name == default if default else name in _USUAL_DEFAULTS
 
 
 def is_far_larger(miss: float | None, usual: float) -> bool:
@@ -386,7 +406,3 @@ def _union(sets: Iterable[int]) -> int:
 def _spread(runs: int) -> int:
     """All runs from the first of these to the last."""
     return (1 << runs.bit_length()) - (runs & -runs)
-
-
-def _numbers(runs: int) -> Iterator[int]:
-    return (found.start() for found in re.finditer("1", f"{runs:b}"[::-1]))

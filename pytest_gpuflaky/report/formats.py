@@ -26,7 +26,7 @@ from pytest_gpuflaky.report.document import (
     as_text,
     issue_link,
 )
-from pytest_gpuflaky.report.findings import counted, duration
+from pytest_gpuflaky.report.findings import duration
 from pytest_gpuflaky.report.model import (
     LABELS,
     MARKS,
@@ -41,7 +41,7 @@ from pytest_gpuflaky.report.model import (
     TestSummary,
     alike,
 )
-from pytest_gpuflaky.text import is_web_link, json_text, plain_block, plain_line, shorten
+from pytest_gpuflaky.text import counted, is_web_link, json_text, plain_block, plain_line, shorten
 
 # These formats are read from top to bottom. HTML and JSON hold everything.
 MOST_ROWS = 100

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import NamedTuple
 
-from pytest_gpuflaky.report.digest import ABSENT, Digest, Site, numbers
+from pytest_gpuflaky.report.digest import ABSENT, Digest, Site
+from pytest_gpuflaky.report.flakes import numbers
 from pytest_gpuflaky.report.model import MARKS, Cluster, Dimension, RunNotice, SuspectMachine
 from pytest_gpuflaky.report.rates import LAPSE_NOT_BEFORE, UNUSED_AFTER, Track, has_lapsed
 from pytest_gpuflaky.stats import excess_p_value

@@ -4,7 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pytest_gpuflaky.report.findings import KINDS, Kind, counted
+from pytest_gpuflaky.report.findings import KINDS, Kind
+from pytest_gpuflaky.text import counted
 
 REPORT_VERSION = 1
 

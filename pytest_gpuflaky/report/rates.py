@@ -13,9 +13,9 @@ from typing import Literal, TypeVar
 
 from pytest_gpuflaky.records.history import parse_time
 from pytest_gpuflaky.records.model import Failure
-from pytest_gpuflaky.report.digest import ABSENT, Digest, Machine, Run, Sighting, TestHistory, numbers, unpack
+from pytest_gpuflaky.report.digest import ABSENT, Digest, Machine, Run, Sighting, TestHistory
 from pytest_gpuflaky.report.findings import Finding
-from pytest_gpuflaky.report.flakes import Flake
+from pytest_gpuflaky.report.flakes import Flake, numbers, unpack
 from pytest_gpuflaky.report.model import LABELS, UNRETRIED, Label, LeakingTest, Period, Share, Victim
 from pytest_gpuflaky.stats import excess_p_value
 

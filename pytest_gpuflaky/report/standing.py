@@ -10,8 +10,8 @@ from typing import get_args
 
 from pytest_gpuflaky.records.history import load_records, skim_record
 from pytest_gpuflaky.records.model import Failure, RunRecord, Standing, Verdict
-from pytest_gpuflaky.report.findings import counted
 from pytest_gpuflaky.report.flakes import Flake, FlakeTally, Machine, is_far_larger
+from pytest_gpuflaky.text import counted
 
 READ_BYTES = 70_000_000
 """Of a history, so that judging takes well under a second."""
@@ -54,7 +54,7 @@ def _judge(
     failure: Failure, verdict: Verdict | None, record: RunRecord, tally: FlakeTally, share_read: float
 ) -> tuple[Standing, str]:
     branch = record.environment.branch
-    machine = Machine.of(record.worker_environments.get(failure.worker or "", record.environment))
+    machine = Machine.of(record.environment_of(failure.worker))
     on_default = tally.default_branch_runs()
     streak = tally.streak(failure, machine, on_default)
     flake = tally.flake(failure.nodeid)

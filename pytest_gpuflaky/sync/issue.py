@@ -90,7 +90,7 @@ def _sightings(entries: Sequence[Entry], records: Iterable[RunRecord]) -> dict[E
             attempt, error = next(((each, each.error) for each in test.attempts if each.error), (None, None))
             if attempt is None or error is None:
                 continue
-            environment = record.worker_environments.get(test.worker or "", record.environment)
+            environment = record.environment_of(test.worker)
             signature = " ".join(error.signature.split())
             for entry in matcher.covering(test.nodeid):
                 if entry.excuses(error):

@@ -17,8 +17,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from report.histories import incident, machine, mismatch, quarantined, run
 
+from pytest_gpuflaky.records.history import store_record
 from pytest_gpuflaky.records.model import Leak
-from pytest_gpuflaky.records.writing import store_record
 
 RUNS, TESTS, QUARANTINED = 1000, 10_000, 100
 GOAL_SECONDS, GOAL_MB, GOAL_GROWTH = 10, 500, 5

@@ -14,7 +14,7 @@ from report.histories import quarantined, run
 
 from pytest_gpuflaky.cli import main
 from pytest_gpuflaky.records import git_branch
-from pytest_gpuflaky.records.writing import store_record
+from pytest_gpuflaky.records.history import store_record
 
 BRANCH = "gpuflaky-history"
 

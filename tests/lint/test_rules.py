@@ -2,7 +2,7 @@ import textwrap
 
 import pytest
 
-from pytest_gpuflaky.lint.checking import Task, check_file
+from pytest_gpuflaky.lint import Task, check_file
 from pytest_gpuflaky.lint.rules import Rule
 
 

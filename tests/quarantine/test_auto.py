@@ -4,7 +4,7 @@ from typing import get_args
 import pytest
 
 from pytest_gpuflaky.errors import classify
-from pytest_gpuflaky.quarantine.auto import auto_quarantine
+from pytest_gpuflaky.quarantine.editing import auto_quarantine
 from pytest_gpuflaky.quarantine.matching import Matcher
 from pytest_gpuflaky.quarantine.registry import load_registry
 from pytest_gpuflaky.quarantine.values import utc_today

@@ -4,7 +4,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from pytest_gpuflaky.quarantine.entry import Entry
-from pytest_gpuflaky.quarantine.links import Links, issue_url_of_checkout
+from pytest_gpuflaky.quarantine.registry import Links, issue_url_of_checkout
 
 GITHUB = "https://github.com/org/repo/issues/{id}"
 GITLAB = "https://git.example.org/group/sub/repo/-/issues/{id}"

@@ -11,8 +11,13 @@ from report.histories import incident, quarantined, run
 
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.records import history
-from pytest_gpuflaky.records.history import load_records, read_record, record_schema
-from pytest_gpuflaky.records.writing import store_record, write_record
+from pytest_gpuflaky.records.history import (
+    load_records,
+    read_record,
+    record_schema,
+    store_record,
+    write_record,
+)
 from pytest_gpuflaky.report.flakes import FlakeTally
 
 SCHEMA = Path(__file__).parents[2] / "docs/schemas/record.json"

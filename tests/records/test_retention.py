@@ -4,9 +4,8 @@ from datetime import timedelta
 import pytest
 from report.histories import NOW, quarantined, run
 
-from pytest_gpuflaky.records.history import load_records
-from pytest_gpuflaky.records.writing import prune, store_record
-from pytest_gpuflaky.report.evidence import needed_for_release
+from pytest_gpuflaky.quarantine.ledger import needed_for_release
+from pytest_gpuflaky.records.history import load_records, prune, store_record
 
 TODAY = NOW.date()
 TEST = "t.py::a"

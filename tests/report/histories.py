@@ -7,6 +7,7 @@ from datetime import datetime, timedelta, timezone
 
 from pytest_gpuflaky.errors.model import GpuError
 from pytest_gpuflaky.gpu.model import Card, Environment
+from pytest_gpuflaky.records.history import store_record
 from pytest_gpuflaky.records.model import (
     OUTCOME_LETTERS,
     Attempt,
@@ -19,7 +20,6 @@ from pytest_gpuflaky.records.model import (
     SourceLine,
     TestRecord,
 )
-from pytest_gpuflaky.records.writing import store_record
 
 NOW = datetime.now(timezone.utc).replace(microsecond=0)
 ERRORS = {

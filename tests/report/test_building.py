@@ -7,7 +7,7 @@ import pytest
 from report.histories import NOW, attempt, incident, lost, machine, mismatch, quarantined, run
 
 from pytest_gpuflaky.quarantine.entry import Entry, read_entry
-from pytest_gpuflaky.quarantine.links import Links
+from pytest_gpuflaky.quarantine.registry import Links
 from pytest_gpuflaky.records.model import Attempt, Failure, Leak, Notice, ProcessOrder, TestRecord
 from pytest_gpuflaky.report.building import build_report
 

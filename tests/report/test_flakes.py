@@ -7,8 +7,8 @@ from report.histories import attempt, incident, quarantined, run
 from report.simulation import Project
 
 from pytest_gpuflaky.gpu.model import Card, Environment
+from pytest_gpuflaky.records.history import store_record
 from pytest_gpuflaky.records.model import Failure, ProcessOrder
-from pytest_gpuflaky.records.writing import store_record
 from pytest_gpuflaky.report import standing
 from pytest_gpuflaky.report.flakes import FlakeTally
 

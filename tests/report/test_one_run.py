@@ -10,10 +10,10 @@ from report.histories import attempt, incident, quarantined, run
 from report.hostile import NODEID, TEXT, assert_harmless_in_a_log, hostile_run
 
 from pytest_gpuflaky.records.model import Failure, SourceLine, TestRecord
-from pytest_gpuflaky.report import github
+from pytest_gpuflaky.report import summary as github
 from pytest_gpuflaky.report.findings import findings_in
 from pytest_gpuflaky.report.junit import amend_junit
-from pytest_gpuflaky.report.terminal import section_lines, standing_lines
+from pytest_gpuflaky.report.summary import section_lines, standing_lines
 
 
 def section(record, **how):

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from pytest_gpuflaky.sync.client import proxy_for
+from pytest_gpuflaky.sync.tracker import proxy_for
 
 only_github = pytest.mark.parametrize("tracker", ["github"], indirect=True)
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from pytest_gpuflaky.sync.client import Response, throttled_for
+from pytest_gpuflaky.sync.tracker import Response, throttled_for
 
 only_github = pytest.mark.parametrize("tracker", ["github"], indirect=True)
 only_gitlab = pytest.mark.parametrize("tracker", ["gitlab"], indirect=True)

@@ -14,9 +14,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from pytest_gpuflaky import reasons
 from pytest_gpuflaky.quarantine.entry import Entry, read_entry
 from pytest_gpuflaky.quarantine.matching import literal_test
-from pytest_gpuflaky.source import reasons
 
 MAX_LINE_CHARACTERS = 8192
 _COMMENT_CHARACTERS = 1000

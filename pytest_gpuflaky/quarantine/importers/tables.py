@@ -17,6 +17,7 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
+from pytest_gpuflaky import reasons
 from pytest_gpuflaky.quarantine.importers.lists import (
     Note,
     Outcome,
@@ -28,8 +29,7 @@ from pytest_gpuflaky.quarantine.importers.lists import (
     take,
     unknown_format,
 )
-from pytest_gpuflaky.source import reasons
-from pytest_gpuflaky.source.python import PythonSource, UnreadableSource
+from pytest_gpuflaky.source import PythonSource, UnreadableSource
 
 _SKIPS = re.compile(
     r"skip|fail|flak|broken|disabl|quarantin|waive|known|exclu|ignor|deselect|crash|unstable|unsupported"
