@@ -6,7 +6,7 @@ All text here is in lower case.
 import re
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import accumulate, takewhile
+from itertools import compress, count, takewhile
 
 # What CI systems, launchers and loggers put before a line.
 _PREFIX = re.compile(
@@ -228,8 +228,10 @@ def with_thrown_types(text: str) -> str:
 class Surroundings:
     """What only its neighbours tell about each line of a text. Lines are given by their indexes."""
 
-    def __init__(self, text: str, distinct_lines: str) -> None:
-        self._text, self._distinct_lines = text, distinct_lines
+    def __init__(self, text: str, shapes: list[bytes], distinct: set[bytes]) -> None:
+        """A line's shape has its words, and is the same for lines that differ only in their numbers."""
+        self._text, self._shapes, self._distinct = text, shapes, distinct
+        self._all_words = b"\n".join(distinct)
         self.quoted = self._listed_source() | self._explained_comparisons()
         self.handled = self._handled_errors()
         """The lines of each exception during whose handling another was raised, with that other's type."""
@@ -277,11 +279,9 @@ class Surroundings:
         return self._text.split("\n")
 
     def _having(self, *words: str) -> list[int]:
-        found: set[int] = set()
-        for word in filter(self._distinct_lines.__contains__, words):
-            before = self._text.split(word)[:-1]
-            found.update(accumulate(part.count("\n") for part in before))
-        return sorted(found)
+        present = [word for word in map(str.encode, words) if word in self._all_words]
+        shapes = {shape for word in present for shape in self._distinct if word in shape}
+        return list(compress(count(), map(shapes.__contains__, self._shapes))) if shapes else []
 
     def _listed_source(self) -> set[int]:
         """The source lines that Python and pytest show in a traceback."""

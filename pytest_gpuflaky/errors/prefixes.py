@@ -4,7 +4,13 @@ import re
 from collections.abc import Iterator
 from os.path import commonprefix
 
-from pytest_gpuflaky.errors.mentions import body_of, exception_named, is_mention, statement_of
+from pytest_gpuflaky.errors.mentions import (
+    body_of,
+    exception_named,
+    is_mention,
+    is_talked_about,
+    statement_of,
+)
 
 # How Python and pytest begin some of their lines. Whatever stands before is a prefix.
 _LANDMARK = (
@@ -82,8 +88,10 @@ def _before_all(lines: list[str]) -> str:
     """The words with which every line begins, if there are enough lines to tell."""
     distinct = list(set(filter(None, lines)))
     common = commonprefix(distinct) if len(distinct) >= _FEWEST_ALIKE else ""  # noqa: RUF071
-    head = re.split(r"(?<!\S)[e>]   ", common[: common.rfind(" ") + 1])[0]
-    return "" if re.search("error|fail", head) else _as_prefix(head)
+    head = re.split(_LANDMARK, common[: common.rfind(" ") + 1])[0]
+    if re.search("^ |error|fail", head) or _says_something(f"{head}x") or is_talked_about(head):
+        return ""
+    return _as_prefix(head)
 
 
 def _as_prefix(head: str) -> str:

@@ -118,7 +118,7 @@ class _Reader:
         found = self._built_in(lines, shapes, distinct) | self._custom(lines)
         if not found:
             return
-        around = mentions.Surroundings(self._prefixes.remove(lower), b"\n".join(distinct).decode())
+        around = mentions.Surroundings(self._prefixes.remove(lower), shapes, distinct)
         for index, match in sorted(found.items()):
             error, later = match.error, around.handled.get(index)
             if (

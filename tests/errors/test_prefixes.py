@@ -62,9 +62,13 @@ def test_a_prefix_is_found_where_the_lines_merely_share_it(prefix):
     assert messages(behind(prefix, "starting\nstarted\nwanted = CUDA_ERROR_ASSERT\ndone")) == []
 
 
-@pytest.mark.parametrize("start", ["SKIPPED [1] a.py:3: ", "KeyError: 3: ", "# 1. ", "step 3: expected "])
+@pytest.mark.parametrize(
+    "start", ["SKIPPED [1] a.py:3: ", "KeyError: 3: ", "# 1. ", "step 3: expected ", "raise "]
+)
 def test_what_many_lines_say_alike_is_no_prefix(start):
-    assert messages([f"{start}CUDA error: {end}\n" for end in ("misaligned address", "out of memory")]) == []
+    errors = ("CUDA error: misaligned address", "CUDA out of memory", "cudaErrorAssert", "hipErrorNoDevice")
+    assert messages([f"{start}{error}\n" for error in errors[:2]]) == []
+    assert messages([f"{start}{error}\n" for error in errors]) == []
 
 
 @pytest.mark.parametrize(
