@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+RUN_VARIABLES = ("_GPUFLAKY_RUN", "OMPI_GPUFLAKY_RUN")
+"""Name the folder of a launch under `gpuflaky run`. Open MPI passes on only the second to other machines."""
+
 
 class Option(NamedTuple):
     name: str

@@ -17,7 +17,7 @@ MAY_IMPORT = {
     "lint": set(),
     "sync": set(),
     "startup": {"ranks", "supervisor", "testprocess", "xdist", *PYTEST_SIDE},
-    "ranks": {"supervisor", "testprocess", *PYTEST_SIDE},
+    "ranks": {"hookspecs", "supervisor", "testprocess", *PYTEST_SIDE},
     "xdist": {"supervisor", *PYTEST_SIDE},
     "testprocess": PYTEST_SIDE,
     "plugin": {"compat", "ipc", "hookspecs"},

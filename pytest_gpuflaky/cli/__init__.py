@@ -11,6 +11,7 @@ from pytest_gpuflaky.problems import InputError
 # Heading -> command -> the module in this package that defines it, as `<command>_command`.
 SECTIONS = {
     "Get started": {"demo": "demo", "doctor": "doctor"},
+    "Run tests as ranks": {"run": "run"},
     "Understand a failure": {
         "explain": "explain",
         "diagnose": "diagnose",

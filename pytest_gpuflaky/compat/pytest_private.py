@@ -88,6 +88,11 @@ def junit_path(config: pytest.Config) -> Path | None:
     return Path(path) if path else None
 
 
+def discard_junit(config: pytest.Config) -> None:
+    if writer := _junit_writer(config):
+        writer.logfile = os.devnull
+
+
 def junit_identity(config: pytest.Config, nodeid: str) -> tuple[str, str]:
     """The `classname` and `name` of a test's JUnit case."""
     from _pytest.junitxml import bin_xml_escape, mangle_test_address
@@ -379,6 +384,15 @@ class Console:
         finally:
             if not already:
                 self.unmute()
+
+    @contextlib.contextmanager
+    def recorded(self) -> Iterator[io.StringIO]:
+        """What is written to a muted console meanwhile."""
+        self._reporter._tw._file = written = io.StringIO()
+        try:
+            yield written
+        finally:
+            self._reporter._tw._file = _Nowhere()
 
     def take_over(self, last: pytest.Item | None, column: int, reported: int, failed: bool) -> None:
         """Carry on the progress line where the last process left it."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_gpuflaky.options import OPTIONS
+from pytest_gpuflaky.options import OPTIONS, RUN_VARIABLES
 
 if TYPE_CHECKING:
     from pytest_gpuflaky.startup.activation import Activation
@@ -89,6 +89,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 def _activation(config: pytest.Config, options: object) -> Activation | None:
     if _ACTIVATION not in config.stash:
         asked = getattr(options, "gpuflaky", False) or config.pluginmanager.has_plugin("pytest_gpuflaky")
+        asked = asked or any(name in os.environ for name in RUN_VARIABLES)
         if not asked or getattr(options, "no_gpuflaky", False):
             return None
         from pytest_gpuflaky.compat.pytest_private import stop_rewriting_package

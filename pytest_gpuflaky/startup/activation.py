@@ -21,7 +21,7 @@ from pytest_gpuflaky.ipc import forking, process_tree
 from pytest_gpuflaky.ipc.forking import HEAVY
 from pytest_gpuflaky.ipc.messages import JOB_VARIABLE, Job, Plan, TemplateKind, fetch_job
 from pytest_gpuflaky.ipc.workspace import Workspace
-from pytest_gpuflaky.options import OPTIONS
+from pytest_gpuflaky.options import OPTIONS, RUN_VARIABLES
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.records.model import Notice
 from pytest_gpuflaky.settings import Settings, misspelt_settings, resolve_settings
@@ -30,6 +30,7 @@ from pytest_gpuflaky.supervisor.front import make_plan
 
 if TYPE_CHECKING:
     from pytest_gpuflaky.plugin.observing import ObservingProcess
+    from pytest_gpuflaky.ranks.session import RankSession
     from pytest_gpuflaky.testprocess.supervised import SupervisedProcess
     from pytest_gpuflaky.testprocess.warm import WarmStarts
 
@@ -46,6 +47,7 @@ _IDLE = (
     "cacheshow",
     "looponfail",
 )
+_USE_RUN = "deadlines and retries need `gpuflaky run`"
 _HINT = "Add `-p pytest_gpuflaky` to addopts, so that conftest.py need not be loaded twice: {}."
 
 
@@ -54,6 +56,7 @@ class Activation:
         self._config, self._environ = config, environ
         self._process: SupervisedProcess | None = None
         self._warm: WarmStarts | None = None
+        self._rank: RankSession | None = None
         self._host: Any = None
         self._obstacle: str | None = None
 
@@ -64,11 +67,32 @@ class Activation:
             del os.environ[JOB_VARIABLE]
             random.setstate(job.plan.random_state)
             self._take(job)
+        elif not os.environ.keys().isdisjoint(RUN_VARIABLES):
+            self._join(options)
         elif not _wants_workers(options):
             self._split(options, late=False)
             if self._host is not None:  # The conftests belong to the test processes.
                 arguments.clear()
                 vars(options).update(noconftest=True, cov_source=[])
+
+    def _join(self, options: Any) -> None:
+        """Become a rank of `gpuflaky run`."""
+        from pytest_gpuflaky.ranks.rank import RankProcess, join
+        from pytest_gpuflaky.ranks.session import RankSession
+
+        if any(getattr(options, name, None) for name in _IDLE):
+            return
+        if _wants_workers(options) or getattr(options, "usepdb", False) or getattr(options, "trace", False):
+            raise pytest.UsageError(
+                "xdist's workers and --pdb do not work under `gpuflaky run`. Drop either."
+            )
+        self._settings(options)  # Bad ones are refused before the other ranks wait for this one.
+        joined = self._incompatibility or join(self._config)
+        if isinstance(joined, str):
+            self._obstacle = joined
+        else:
+            self._process = RankProcess(self._config, self._settings(options), *joined)
+            self._rank = RankSession(self._process)
 
     def once_capturing(self) -> None:
         if self._process is not None:
@@ -175,6 +199,8 @@ class Activation:
             if supervised.job.plan.journal_copy:
                 run.detail = "the tests do not share memory with the caller of pytest.main()"
         run.register()
+        if self._rank is not None:
+            self._rank.take_part_in(run)
         if not given and _wants_workers(config.option):
             from pytest_gpuflaky.xdist.controller import Controller
 
@@ -196,6 +222,8 @@ class Activation:
             process.why_no_restart = "only collecting"
         if obstacle := self._obstacle or (why == self._incompatibility and why):
             process.notices.append(Notice(f"This run could not restart or retry: {obstacle}."))
+        elif settings.timeout and why and why.endswith(_USE_RUN) and not config.option.collectonly:
+            process.notices.append(Notice(f"--gpuflaky-timeout was not enforced, since {why}."))
         return process
 
     def _why_observe(self, settings: Settings, options: Any) -> str | None:
@@ -204,7 +232,9 @@ class Activation:
         if self._incompatibility or settings.mode == "restart":
             return self._incompatibility
         if rank := current_rank(self._environ):
-            return f"this is rank {rank.number} of {rank.size}, and a restart would hang the others"
+            return (
+                f"this is rank {rank.number} of {rank.size}, and a restart would hang the others: {_USE_RUN}"
+            )
         debugger = getattr(sys.gettrace(), "__module__", None) == "bdb" or "pydevd" in sys.modules
         if debugger or getattr(options, "usepdb", False) or getattr(options, "trace", False):
             return "a debugger is in use"

@@ -1,0 +1,220 @@
+"""What the supervisor and the ranks tell each other, and the folder through which they do.
+
+Each file has one writer, which only appends, and is opened anew for each use. That holds on a network disk.
+
+The ranks go in steps: a rank adds a letter to its marks, and waits until every rank has. If all the letters
+are `FREE`, they go on by themselves. Otherwise they wait for the supervisor's next order.
+"""
+
+import contextlib
+import fcntl
+import os
+import pickle
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from pytest_gpuflaky.ipc.journal import JournalWriter, Kind, entries, payload_at, whole_entry
+from pytest_gpuflaky.ipc.messages import Resume, Retry, RunState
+from pytest_gpuflaky.ipc.workspace import Workspace
+from pytest_gpuflaky.ladder import Experience, Stop
+from pytest_gpuflaky.records.model import Attempt
+from pytest_gpuflaky.settings import Settings
+
+if TYPE_CHECKING:
+    from pytest_gpuflaky.quarantine.decision import Hold
+
+PASSED, SKIPPED, XFAILED, ASKING, LEAVING, LEFT = ".", "s", "x", "?", "L", "E"
+FREE = frozenset((PASSED, SKIPPED, XFAILED))
+LEAVE, OBSERVE = "leave", "observe"
+"""Orders that are no answers."""
+UNSEEN = "gpuflaky: this rank cannot see the folder of `gpuflaky run`"
+"""All that such a rank can do is print this, where the supervisor reads it."""
+
+Stage = Literal["start", "replay", "retry", "test", "finish"]
+Request = tuple[str, Any]
+
+# Taken now: a test may leave these patched.
+_open, _write, _pread, _close, _dumps = os.open, os.write, os.pread, os.close, pickle.dumps
+
+
+class Hello(NamedTuple):
+    """A rank's first request, before any conftest is loaded. The answer is a `Welcome`."""
+
+    size: int
+    host: str
+    pid: int
+    pytest_version: str
+    ranks_on_node: int | None
+    """Under torchrun, which a job may start once on each machine."""
+
+
+class Welcome(NamedTuple):
+    number: int
+    """Counts the launches from 0."""
+    host: str
+    pid: int
+    seed: int
+    variables: dict[str, str]
+    """The user's settings, which a launcher may not pass on to other machines."""
+    restore: dict[str, tuple[str, str | None]]
+    """Each variable that was changed only to start the ranks: our value, and the user's."""
+    experience: Experience
+    jobs: dict[int, tuple[Resume | Retry | None, RunState]]
+    """By rank."""
+
+
+class Presentation(NamedTuple):
+    """How a rank's pytest was asked to report."""
+
+    arguments: list[str]
+    options: dict[str, object]
+    header: list[str]
+    warnings: bytes
+    deselected: int
+    collected: int
+    facts: dict[str, str]
+    variables: dict[str, str]
+
+
+class Collection(NamedTuple):
+    """A rank's second request. The answer is a `Selection`."""
+
+    settings: Settings
+    nodeids: list[str]
+    holds: "dict[str, Hold]"
+    reports: bytes
+    """Those of collection that did not pass."""
+    presentation: Presentation | None
+    """From rank 0."""
+
+
+class Selection(NamedTuple):
+    nodeids: list[str]
+    holds: "dict[str, Hold]"
+
+
+class Ended(NamedTuple):
+    """The request after a test that failed, or that ends the session. The answer is a `GoOn`."""
+
+    attempt: Attempt | None
+    made_every_call: bool
+    stop: Stop | None
+
+
+class GoOn(NamedTuple):
+    failure: Attempt | None = None
+    stop: Stop | None = None
+    skipped: bool = False
+    """On any rank."""
+    cause: int | None = None
+    """The rank that `failure` is from."""
+
+
+class Farewell(NamedTuple):
+    """A rank's last request."""
+
+    status: int
+    reason: str
+    """Why its session ended early, if it did."""
+    summary: str
+    """What its plugins added to the terminal's."""
+    conclusion: Any
+
+
+class LaunchFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.orders, self.twice = path / "orders", path / "twice"
+        self.output = (path / "stdout", path / "stderr")
+        self.supervisor_lock = path.parent / "lock"
+
+    def of(self, rank: int) -> "RankFolder":
+        return RankFolder(self.path / str(rank))
+
+    def workspace(self, rank: int) -> Workspace:
+        """It lasts for the whole run."""
+        return Workspace(str(self.path.parent / f"rank-{rank}"))
+
+
+class RankFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lock, self.marks, self.messages = path / "lock", path / "marks", path / "messages"
+        self.terminated = path / "terminated"
+        """Has something in it once the rank has had SIGTERM."""
+
+
+def append(path: Path | str, data: bytes) -> None:
+    descriptor = _open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    try:
+        while data:
+            data = data[_write(descriptor, data) :]
+    finally:
+        _close(descriptor)
+
+
+def read(path: Path | str, offset: int, count: int = 1 << 16) -> bytes:
+    try:
+        descriptor = _open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return b""
+    try:
+        return _pread(descriptor, count, offset)
+    finally:
+        _close(descriptor)
+
+
+def send(path: Path, message: object) -> None:
+    append(path, whole_entry(Kind.STATE, 0, _dumps(message)))
+
+
+class Inbox:
+    """The entries that a file gains."""
+
+    def __init__(self, path: Path, offset: int = 0) -> None:
+        self._path, self._offset = path, offset
+
+    def entries(self, *kinds: int) -> Iterator[tuple[int, bytes]]:
+        """The test's position and the payload of each."""
+        if read(self._path, self._offset, 1):
+            with self._path.open("rb") as file:
+                for entry in entries(file, self._offset):
+                    self._offset = entry.end
+                    if entry.kind in kinds:
+                        yield entry.test, payload_at(file, entry.offset)
+
+    def messages(self) -> Iterator[Any]:
+        return (pickle.loads(payload) for _, payload in self.entries(Kind.STATE))
+
+
+class AppendingJournal(JournalWriter):
+    """Another machine would not see what is written to a mapping."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._window_offset, self._used = path, path.stat().st_size, 0
+
+    def append(self, kind: int, index: int, payload: bytes) -> None:
+        append(self._path, data := whole_entry(kind, index, payload))
+        self._used += len(data)
+
+    def close(self) -> None:
+        """It keeps nothing open."""
+
+
+def hold(path: Path) -> None:
+    """Until this process ends. Unlike a pid, a lock means the same on every machine."""
+    with contextlib.suppress(OSError):
+        fcntl.lockf(_open(path, os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX)
+
+
+def is_held(path: Path) -> bool:
+    """Always False on a disk that has no locks."""
+    try:
+        with path.open("rb") as file:
+            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return True
+    except OSError:
+        pass
+    return False

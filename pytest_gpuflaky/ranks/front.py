@@ -1,0 +1,107 @@
+"""The two processes of `gpuflaky run`. Whichever of them is killed, the other ends the ranks."""
+
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from pytest_gpuflaky.ipc import process_tree
+from pytest_gpuflaky.ladder import Stop
+from pytest_gpuflaky.problems import InputError
+from pytest_gpuflaky.ranks import channel
+from pytest_gpuflaky.ranks.runner import GroupRunner
+from pytest_gpuflaky.ranks.supervising import GroupSupervisor
+
+_INTERNAL_ERROR = 3
+_STOPPING = {signal.SIGINT: "Ctrl-C", signal.SIGTERM: "SIGTERM", signal.SIGHUP: "SIGHUP"}
+
+
+def run_group(command: Sequence[str], shared: Path | None) -> int:
+    """Returns the run's exit status."""
+    if not shutil.which(command[0]):
+        raise InputError(f"{command[0]} is not a program on PATH.")
+    heeded = [number for number in _STOPPING if signal.getsignal(number) != signal.SIG_IGN]
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_BLOCK, heeded)
+    folder, front = _new_folder(shared), os.getpid()
+    process_tree.adopt_orphans()
+    spared = process_tree.descendants(front)  # Such as a shell's `>(tee log)`.
+    if not (supervisor := os.fork()):
+        _supervise(command, folder, front, heeded)
+    for number in heeded:
+        signal.signal(number, lambda number, _: os.kill(supervisor, number))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, heeded)
+    os.waitid(os.P_PID, supervisor, os.WEXITED | os.WNOWAIT)
+    signal.pthread_sigmask(signal.SIG_BLOCK, heeded)  # Its pid is about to be free.
+    status = os.waitstatus_to_exitcode(os.waitpid(supervisor, 0)[1])
+    if status < 0:
+        process_tree.end_descendants(spared)
+        print(
+            f"\ngpuflaky: the supervisor was killed by signal {-status}, so the run fails.", file=sys.stderr
+        )
+    shutil.rmtree(folder, ignore_errors=True)
+    return status if status >= 0 else 128 - status
+
+
+def _new_folder(shared: Path | None) -> Path:
+    """By default in the project, since machines seldom share their temporary folders."""
+    try:
+        parent = shared or (Path.cwd() if os.access(".", os.W_OK) else None)
+        folder = Path(tempfile.mkdtemp(prefix=".gpuflaky-run-", dir=parent)).absolute()
+        (folder / ".gitignore").write_text("*\n", encoding="utf-8")
+    except OSError as error:
+        raise InputError(
+            f"No folder can be made in {parent}: {error.strerror}. Name another with --shared-folder."
+        ) from None
+    return folder
+
+
+def _supervise(command: Sequence[str], folder: Path, front: int, heeded: Sequence[int]) -> NoReturn:
+    stops: list[Stop] = []
+
+    def interruption() -> Stop | None:
+        if os.getppid() != front:  # Nobody is left to report to.
+            _end(runner, folder, _INTERNAL_ERROR)
+        return stops[0] if stops else None
+
+    def note(number: int, _: object) -> None:
+        stops.append(Stop(f"The run was stopped by {_STOPPING[signal.Signals(number)]}.", interrupted=True))
+
+    status, runner = _INTERNAL_ERROR, GroupRunner(command, folder, interruption)
+    try:
+        os.setsid()  # So that a SIGKILL to the user's process group leaves this one to clear up.
+        for number in heeded:
+            signal.signal(number, note)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, heeded)
+        channel.hold(folder / "lock")
+        supervisor = GroupSupervisor(runner)
+        if (early := supervisor.begin()) is None:
+            from pytest_gpuflaky.ranks.reporting import report
+
+            status = report(supervisor)
+        else:
+            status = early
+    except InputError as error:
+        status = 2
+        print(f"Error: {error}", file=sys.stderr)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        _end(runner, folder, status)
+
+
+def _end(runner: GroupRunner, folder: Path, status: int) -> NoReturn:
+    try:
+        if hasattr(runner, "launch"):
+            runner.launch.end()
+        shutil.rmtree(folder, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+    finally:
+        os._exit(status)

@@ -1,0 +1,289 @@
+"""Start the command as often as the run needs, and read what each launch has left. The ladder's `Retrier`."""
+
+import contextlib
+import os
+import platform
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pytest_gpuflaky.gpu.blocking import BLOCKING_VARIABLES
+from pytest_gpuflaky.ipc.journal import JournalReader
+from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest, Resume, Retry, SelectedTest, never_ran
+from pytest_gpuflaky.ipc.status import Phase
+from pytest_gpuflaky.ladder import MINIMUM_RETRY_SECONDS, Experience, Stop
+from pytest_gpuflaky.monitor import GPU_LOST, MachineMonitor
+from pytest_gpuflaky.options import OPTIONS, RUN_VARIABLES
+from pytest_gpuflaky.ranks import channel
+from pytest_gpuflaky.ranks.launch import GRACE_SECONDS, PATIENCE_SECONDS, Launch
+from pytest_gpuflaky.ranks.member import Member
+from pytest_gpuflaky.ranks.merging import Fate, failed_by_itself, merge, name_ranks
+from pytest_gpuflaky.records.model import Attempt, Notice
+from pytest_gpuflaky.settings import Settings
+from pytest_gpuflaky.supervisor.crashes import Death
+from pytest_gpuflaky.supervisor.watchdog import Deadlines
+
+if TYPE_CHECKING:
+    from pytest_gpuflaky.supervisor.memory import MemoryKeeper
+
+_HEALTH_SECONDS = 0.5
+Requests = dict[int, channel.Request]
+
+
+class GroupRunner:
+    """`interruption` says whether a signal has asked the run to stop."""
+
+    settings: Settings
+    machine: MachineMonitor
+
+    def __init__(self, command: Sequence[str], folder: Path, interruption: Callable[[], Stop | None]) -> None:
+        self.command, self._folder, self._interruption = command, folder, interruption
+        self.environ = dict(os.environ)
+        self.experience, self.start_seconds = Experience(), 0.0
+        self.notices: list[Notice] = []
+        self.journals: list[JournalReader] = []
+        self.agreed = channel.Selection([], {})
+        self.suspect: int | None = None
+        """The rank that failed the first attempt of the test on the ladder."""
+        self.answer: Callable[[Requests], object] = lambda _: channel.LEAVE
+        """For what ranks ask in the midst of their tests."""
+        self.on_poll: Callable[[], object] = lambda: None
+        self._stop: Stop | None = None
+        self._stopped_at = self._checked_at = 0.0
+        self._secrets: list[dict[str, str]] = []
+        self._pids: list[int] = []
+        self._number, self._seed = -1, 1 + int.from_bytes(os.urandom(3), "big")
+        self._changes = {
+            "PYTEST_PLUGINS": f"pytest_gpuflaky,{os.environ.get('PYTEST_PLUGINS', '')}".strip(",")
+        }
+        if os.environ.get("PYTHONHASHSEED", "random") in ("", "random"):
+            # Parameters taken from a set must come in the same order in every process.
+            self._changes["PYTHONHASHSEED"] = str(self._seed)
+
+    def start(self, task: Resume | Retry | None, deadlines: Deadlines) -> list[channel.Collection] | None:
+        """Returns once every rank has collected its tests, or None if that will not be."""
+        if task is not None:
+            self.memory.wait_for_room()
+        self._number += 1
+        path = self._folder / f"launch-{self._number}"
+        blocking = BLOCKING_VARIABLES if isinstance(task, Retry) and task.rung == "blocking" else {}
+        environ = self.environ | self._changes | blocking | dict.fromkeys(RUN_VARIABLES, str(path))
+        self.launch = launch = Launch(path, self.command, environ)
+        launch.shown = () if task else (1, 2)  # What it prints as it starts is shown once.
+        launch.limits["start"] = max(10 * self.start_seconds, MINIMUM_RETRY_SECONDS) if task else None
+        self.set_deadlines(deadlines)
+        if launch.requests(self._goes_on) is None or not self._welcome(task):
+            return None
+        requests = launch.requests(self._goes_on)
+        self.start_seconds = self.start_seconds or time.monotonic() - launch.began
+        if requests is None or any(subject != "collected" for subject, _ in requests.values()):
+            return None
+        launch.shown = (1, 2)
+        return [collection for _, collection in requests.values()]
+
+    def set_deadlines(self, deadlines: Deadlines) -> None:
+        test = deadlines.test_seconds
+        self.launch.limits |= {
+            "test": test,
+            "retry": deadlines.retry_seconds,
+            "replay": deadlines.replay_seconds,
+            "finish": test and max(test, PATIENCE_SECONDS),
+        }
+
+    def _welcome(self, task: Resume | Retry | None) -> bool:
+        launch = self.launch
+        self.journals = self.journals or [JournalReader(each.workspace.journal) for each in launch.members]
+        if len(launch.members) != len(self.journals):
+            launch.problem = f"The command started {len(launch.members)} ranks, not {len(self.journals)}."
+            return False
+        if task is not None:  # Each rank would run out of time at another test.
+            whole = task.replay._replace(seconds=float("inf"))
+            task = task._replace(replay=whole) if isinstance(task, Resume) else replace(task, replay=whole)
+        welcome = channel.Welcome(
+            self._number,
+            platform.node(),
+            os.getpid(),
+            self._seed,
+            {each.variable: self.environ[each.variable] for each in OPTIONS if each.variable in self.environ},
+            {name: (ours, self.environ.get(name)) for name, ours in self._changes.items()},
+            self.experience,
+            {number: (_for_rank(task, each), each.state) for number, each in enumerate(self.journals)},
+        )
+        launch.answer(welcome)
+        self._pids += [each.hello.pid for each in launch.members if each.hello.host == welcome.host]
+        return True
+
+    def watch(self) -> list[channel.Farewell] | None:
+        """Let the tests run. Returns None if the ranks do not all reach the end of their sessions."""
+        while (requests := self.launch.requests(self._goes_on)) is not None:
+            subjects = {subject for subject, _ in requests.values()}
+            if subjects == {"farewell"} and len(requests) == len(self.journals):
+                return [farewell for _, farewell in requests.values()]
+            if len(subjects) > 1 or (order := self.answer(requests)) == channel.LEAVE:
+                break
+            self.launch.answer(order)
+        return None
+
+    def _goes_on(self) -> bool:
+        """After a lost GPU, the running test gets a moment to show how it fails."""
+        self.on_poll()
+        stop = self.stop()
+        is_finishing = all(each.stage == "finish" for each in self.launch.members)
+        return not stop or (
+            not stop.interrupted and (is_finishing or time.monotonic() < self._stopped_at + GRACE_SECONDS)
+        )
+
+    def is_interrupted(self) -> bool:
+        return self._interruption() is not None
+
+    def stop(self) -> Stop | None:
+        now = time.monotonic()
+        if hasattr(self, "machine") and now > self._checked_at + _HEALTH_SECONDS:
+            self._checked_at = now
+            if self.machine.has_lost_a_gpu():
+                self.request_stop(GPU_LOST)
+        return self._interruption() or self._stop
+
+    def request_stop(self, stop: Stop) -> None:
+        if self._stop is None:
+            self._stop, self._stopped_at = stop, time.monotonic()
+
+    def clear_up(self) -> None:
+        """After a launch that did not finish the run."""
+        self.launch.wind_up(self.is_interrupted)
+        self.read_journals()
+
+    def read_journals(self) -> None:
+        for member, journal in zip(self.launch.members, self.journals, strict=False):
+            self._secrets += member.secrets
+            if self.launch.is_whole:
+                journal.catch_up(member.status.index)
+            if coverage := journal.state.coverage_file:
+                journal.state.coverage_file = ""
+                # The next launch would erase it, taking it for an earlier run's.
+                with contextlib.suppress(OSError):
+                    os.replace(coverage, member.workspace.coverage(self._number))
+
+    @cached_property
+    def _selected(self) -> list[SelectedTest]:
+        return self.launch.folder.workspace(0).read_selection()
+
+    @property
+    def selection(self) -> list[SelectedTest]:
+        return [*self._selected, *self.journals[0].state.added]
+
+    @cached_property
+    def memory(self) -> "MemoryKeeper":
+        from pytest_gpuflaky.supervisor.memory import MemoryKeeper
+
+        def pause(seconds: float) -> bool:
+            time.sleep(seconds)
+            return self.stop() is None
+
+        return MemoryKeeper(self.machine, self.environ, self.settings.wait, self._pids.copy, pause, self.say)
+
+    def find_leaks(self, pending: PendingTest) -> None:
+        self.memory.find_leaks(pending)
+
+    @property
+    def environs(self) -> list[dict[str, str]]:
+        """Every set of variables that may hold a secret."""
+        return [self.environ, *self._secrets, *(each for one in self.launch.members for each in one.secrets)]
+
+    def mask(self, text: str) -> str:
+        from pytest_gpuflaky.records.redaction import Redactor
+
+        return Redactor(*self.environs).text(text)
+
+    def say(self, text: str) -> None:
+        from pytest_gpuflaky.text import plain_block
+
+        with contextlib.suppress(OSError):
+            print(plain_block(self.mask(f"\ngpuflaky: {text}")), file=sys.stderr, flush=True)
+
+    def death(self, member: Member) -> Death:
+        journal = self.journals[member.number] if self.journals else JournalReader(member.workspace.journal)
+        return member.death(journal, getattr(self, "settings", None), self.mask)
+
+    def last_result(self, members: Sequence[Member], is_retry: bool) -> tuple[Member, AttemptResult]:
+        """What these ranks showed about the test that they were running, and the rank that stands for all."""
+        root = self.settings.root
+        fates = [each.fate(self.journals[each.number], partial(self.death, each), root) for each in members]
+        cause, result = merge(fates, len(self.journals), self.suspect if is_retry else None)
+        member, journal = self.launch.members[cause.rank], self.journals[cause.rank]
+        result = _with_failures_of([each for each in fates if each is not cause], result)
+        cards = next(
+            (each.memory.cards for each in journal.ran[::-1] if each.memory and each.memory.cards), ()
+        )
+        if result.attempt.rank is not None and not result.attempt.gpu and len(cards) == 1:
+            result = result._replace(attempt=replace(result.attempt, gpu=cards[0].uuid))
+        if not is_retry:
+            self.suspect = cause.rank
+        if member.hello.host != platform.node():
+            return member, result
+        if result.attempt.error is not None or result.attempt.ending != "finished":
+            result = result._replace(attempt=self.examine(result))
+        return member, self.memory.explain(result, None if is_retry else journal.ran)
+
+    def examine(self, result: AttemptResult) -> Attempt:
+        attempt = self.machine.examine(result.attempt, result.cards, self.launch.step_began_at, self._pids)
+        self._checked_at = 0
+        return attempt
+
+    def retry(self, retry: Retry, deadlines: Deadlines) -> AttemptResult | None:
+        """None if the run was interrupted meanwhile."""
+        if self.start(replace(retry, narrow=False), deadlines) is not None:
+            self.launch.answer(self.agreed)
+            self.watch()
+        self.clear_up()
+        if self.is_interrupted():
+            return None
+        members = self.launch.members
+        begun = [each for each in members if each.stage != "start" and each.status.phase != Phase.REPLAYING]
+        if begun and not any(each.status.phase == Phase.REPLAYING for each in members):
+            return self.last_result([each for each in members if each in begun or each.died_at], True)[1]
+        return never_ran(*self.why_it_ended())
+
+    def why_it_ended(self) -> tuple[str, str]:
+        """A clause and its details, for a launch that ended outside any test."""
+        launch = self.launch
+        if launch.problem or not launch.is_whole:
+            text = launch.problem or launch.why_not_whole()
+            return text[0].lower() + text[1:].rstrip("."), self.mask(launch.last_output)
+        for member in sorted(launch.members, key=_blame):
+            name = f"{name_ranks([member.number])} on {member.hello.host}"
+            name = name if len(launch.members) > 1 else "the test process"
+            death = self.death(member)
+            if member.request[0] == "farewell":
+                farewell = member.request[1]
+                reason = f" ({farewell.reason.rstrip('.')})" if farewell.reason else ""
+                return f"{name} left pytest with status {farewell.status}{reason}", death.details
+            return f"{name} {death.headline}", death.details
+        raise AssertionError
+
+
+def _blame(member: Member) -> tuple[bool, bool, float, bool]:
+    has_quit = member.request[0] == "farewell"
+    return member.was_terminated, not has_quit, member.died_at or float("inf"), not member.was_cut
+
+
+def _for_rank(task: Resume | Retry | None, journal: JournalReader) -> Resume | Retry | None:
+    if isinstance(task, Resume):
+        return task._replace(failure_offsets=journal.failure_offsets, journal_bytes=journal.size)
+    return task
+
+
+def _with_failures_of(others: Sequence[Fate], result: AttemptResult) -> AttemptResult:
+    """Show the traceback of a rank that failed in a way of its own."""
+    from pytest_gpuflaky.plugin.packing import pack, unpack
+
+    reports, recorded = unpack(result.reports)
+    failure = next((report for report in reports if report.failed), None)
+    if failure is None or not (fate := next(filter(failed_by_itself, others), None)):
+        return result
+    failure.sections.append((f"Rank {fate.rank} failed too", fate.attempt.traceback))
+    return result._replace(reports=pack(reports, recorded))
