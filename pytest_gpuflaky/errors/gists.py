@@ -157,6 +157,9 @@ STARTS = (
         unless="",
     ),
     _start(rf"initiali[sz]e (?:optix|opencl|vulkan|metal|{_A_CONTEXT})", after=f"{_COULD_NOT}$"),
+    _gist(
+        r"cuda[gs]etdevice(?:count)?(?:\([^\n]{0,40}\))? failed", "GPU_INIT_FAILED", _RAISED, unless=_JUDGED
+    ),
     _start(rf"create {_A_CONTEXT}", after=f"{_COULD_NOT}$"),
     _start(
         "initiali[sz]ation fail",

@@ -133,6 +133,7 @@ XLA_AND_TENSORFLOW = (
     Rule("unable to initialize backend '(?:cuda|rocm|gpu)'", "GPU_INIT_FAILED", after="runtimeerror: "),
     Rule("no supported devices found for platform (?:cuda|rocm)", "GPU_NOT_FOUND"),
     Rule(r"unexpected event status: \d", "GPU_KERNEL_FAILED"),
+    Rule("in an error state", "GPU_KERNEL_FAILED", after="stream (?:is uninitialized|did not block host)"),
     Rule("gpu sync failed", "GPU_KERNEL_FAILED"),
     Rule("memcpy failed", "GPU_KERNEL_FAILED", after=r"(?:gpu->[cg]pu|cpu->gpu) $"),
     Rule("failed to complete all kernels launched on stream", "GPU_KERNEL_FAILED"),

@@ -26,7 +26,8 @@ _CODE_STARTS = (
     "#", "@", '"""', "'''", "+ ", "? ", "- ", "//", "/* ", "* cuda", "match=", "reason=", "<< ",
     "r'", 'r"', 'f"', "f'",
 )  # fmt: skip
-_JSON_FIELD = r'"\w{0,20}(?:error|message|detail|exception)":'
+# A field of a server's answer, in JSON or as gRPC prints it.
+_ANSWER_FIELD = r'"\w{0,20}(?:error|message|detail|exception)":|details = "'
 # The margin of a listing by IPython, Rich or a compiler.
 _LINE_NUMBER = r"(?:-*> ?|[│❱ ]+)?\d+[ |│]+"
 _ADVICE_CUES = ("if you ", "in case of ", "tip: ", "checking for ", "searching for ", "not raise ")
@@ -151,7 +152,7 @@ def is_mention(statement: str) -> bool:
             return True
     elif exception:
         return False
-    if (statement.startswith('"') and re.match(_JSON_FIELD, statement)) or _expects_success(statement):
+    if re.match(_ANSWER_FIELD, statement) or _expects_success(statement):
         return False
     if margin := re.match(_LINE_NUMBER, statement):
         statement = statement[margin.end() :]
@@ -174,7 +175,7 @@ def is_quoted(before: str) -> bool:
     lead = statement_of(before[: quote.start()])
     if exception := exception_named(lead):
         lead = lead[len(exception) + 1 :] or "error"
-    return not any(word in lead for word in ("error", "fail", "exception", "what():", "panicked"))
+    return not any(word in lead for word in ("error", "fail", "exception", "what():", "panicked", "details"))
 
 
 def is_talked_about(before: str) -> bool:

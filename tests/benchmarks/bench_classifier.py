@@ -10,6 +10,8 @@ from pathlib import Path
 FIRST_CALL_GOAL_MS = 15
 LOG_GOAL_SECONDS = 10
 MEMORY_GOAL_MB = 150
+# The time for a whole log, over four times that for its first quarter.
+GROWTH_GOAL = 1.25
 FAULT = "RuntimeError: CUDA error: an illegal memory access was encountered"
 FIRST_CALL = """
 import sys, time, pytest, pytest_gpuflaky.errors.model
@@ -82,21 +84,37 @@ def first_call_ms(message):
     return sorted(runs)[3]
 
 
+def write_up_to(path, megabytes, pieces):
+    with path.open("ab") as log:
+        while log.tell() < megabytes * 1_000_000:
+            log.write(next(pieces).encode())
+
+
 def main():
     missed = False
-    for message in ("shapes do not match", FAULT, "CUDA error: out of memory"):
-        milliseconds = first_call_ms(message)
-        missed |= milliseconds > FIRST_CALL_GOAL_MS
-        print(f"first call, {message[:40]!r}: {milliseconds:.1f} ms (goal {FIRST_CALL_GOAL_MS})")
     with tempfile.TemporaryDirectory() as folder:
+        # An installed package has its bytecode, so compiling is no part of these times.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ["PYTHONPYCACHEPREFIX"] = folder
+        for message in ("shapes do not match", FAULT, "CUDA error: out of memory"):
+            milliseconds = first_call_ms(message)
+            missed |= milliseconds > FIRST_CALL_GOAL_MS
+            print(f"first call, {message[:40]!r}: {milliseconds:.1f} ms (goal {FIRST_CALL_GOAL_MS})")
         path = Path(folder, "ci.log")
+        path.touch()
+        explain(path)
         for name, megabytes, pieces in logs():
-            with path.open("wb") as log:
-                while log.tell() < megabytes * 1_000_000:
-                    log.write(next(pieces).encode())
+            path.unlink()
+            write_up_to(path, megabytes / 4, pieces)
+            quarter, _ = explain(path)
+            write_up_to(path, megabytes, pieces)
             seconds, peak = explain(path)
-            missed |= seconds > LOG_GOAL_SECONDS or peak > MEMORY_GOAL_MB
-            print(f"{megabytes} MB, {name}: {seconds:.1f} s (goal {LOG_GOAL_SECONDS}), {peak:.0f} MB at most")
+            growth = seconds / (4 * quarter)
+            missed |= seconds > LOG_GOAL_SECONDS or peak > MEMORY_GOAL_MB or growth > GROWTH_GOAL
+            print(
+                f"{megabytes} MB, {name}: {seconds:.1f} s (goal {LOG_GOAL_SECONDS}), "
+                f"growth {growth:.2f} (goal {GROWTH_GOAL}), {peak:.0f} MB at most"
+            )
     return int(missed)
 
 
