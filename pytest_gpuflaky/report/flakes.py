@@ -153,12 +153,12 @@ class FlakeTally:
     def branch_runs(self, branch: str | None) -> int:
         return self._on_branch.get(branch, 0)
 
-    def streak(self, failure: Failure, machine: Machine, runs: int) -> int:
+    def streak(self, failure: Failure, bound: float | None, machine: Machine, runs: int) -> int:
         """How many times in a row the test has failed this way, at the end of these runs."""
         nodeid, ways, failed = failure.nodeid, self._ways.get(failure.nodeid, {}), 0
         for way in filter(None, map(ways.get, (failure.signature, ""))):
-            smaller = _union(1 << number for number, miss in way.misses if is_far_larger(failure.miss, miss))
-            failed |= way.failed & ~smaller
+            smaller = (number for number, miss in way.misses if is_far_larger(failure.miss, miss, bound))
+            failed |= way.failed & ~_union(1 << number for number in smaller)
         runs &= self._passed(nodeid) | _union(way.failed for way in ways.values())
         runs &= failed | ~(self._blameless.get(nodeid, 0) | self._outages)
         if not runs & failed:
@@ -384,9 +384,9 @@ def is_default_branch(branch: str | None, default: str | None) -> bool:
     return name == default if default else name in _USUAL_DEFAULTS
 
 
-def is_far_larger(miss: float | None, usual: float) -> bool:
-    """A miss of None is a NaN, an infinity or another shape."""
-    return miss is None or miss > MISS_GROWTH * usual
+def is_far_larger(miss: float | None, usual: float, bound: float | None) -> bool:
+    """A miss of None is a NaN, an infinity or another shape. `bound` is the test's `max_miss`."""
+    return miss is None or miss > MISS_GROWTH * usual or usual <= (bound or 0) < miss
 
 
 def _explaining(by_model: dict[str, Rate], whole: Rate) -> str | None:

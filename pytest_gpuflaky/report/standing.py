@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import get_args
 
 from pytest_gpuflaky.records.history import load_records, skim_record
-from pytest_gpuflaky.records.model import Failure, RunRecord, Standing, Verdict
+from pytest_gpuflaky.records.model import Failure, RunRecord, Standing, TestRecord, Verdict
 from pytest_gpuflaky.report.flakes import Flake, FlakeTally, Machine, is_far_larger
 from pytest_gpuflaky.text import counted
 
@@ -38,10 +38,10 @@ def judge_failures(record: RunRecord, history: Path) -> RunRecord:
 
 
 def with_standings(record: RunRecord, tally: FlakeTally, share_read: float = 1) -> RunRecord:
-    verdicts = {test.nodeid: test.verdict for test in record.tests}
+    tests = {test.nodeid: test for test in record.tests}
     failures = []
     for failure in record.failures:
-        standing, grounds = _judge(failure, verdicts.get(failure.nodeid), record, tally, share_read)
+        standing, grounds = _judge(failure, tests.get(failure.nodeid), record, tally, share_read)
         failures.append(replace(failure, standing=standing, grounds=grounds))
     if not tally.default_branch_runs() and all(failure.standing == "new" for failure in failures):
         return record
@@ -51,14 +51,16 @@ def with_standings(record: RunRecord, tally: FlakeTally, share_read: float = 1) 
 
 
 def _judge(
-    failure: Failure, verdict: Verdict | None, record: RunRecord, tally: FlakeTally, share_read: float
+    failure: Failure, test: TestRecord | None, record: RunRecord, tally: FlakeTally, share_read: float
 ) -> tuple[Standing, str]:
+    verdict = test.verdict if test else None
+    bound = test.quarantine.max_miss if test and test.quarantine else None
     branch = record.environment.branch
     machine = Machine.of(record.environment_of(failure.worker))
     on_default = tally.default_branch_runs()
-    streak = tally.streak(failure, machine, on_default)
+    streak = tally.streak(failure, bound, machine, on_default)
     flake = tally.flake(failure.nodeid)
-    doubt = flake and _unlike(failure, verdict, flake, machine, share_read)
+    doubt = flake and _unlike(failure, verdict, bound, flake, machine, share_read)
     if streak and (doubt or not flake or not _is_bad_luck(streak, flake)):
         runs = "run" if streak == 1 else f"{streak:,} runs"
         return "failing-on-main", f"it failed this way in the default branch's last {runs}"
@@ -70,7 +72,7 @@ def _judge(
         return "new", f"it is a flake, but {doubt}"
     if on_default and flake.branches == {branch} and not tally.is_default(branch):
         return "new", "it comes and goes, but only on this branch"
-    here = tally.streak(failure, machine, tally.branch_runs(branch)) + 1
+    here = tally.streak(failure, bound, machine, tally.branch_runs(branch)) + 1
     if not _is_bad_luck(here, flake):
         return "new", f"it is a flake, but has now failed {here} times in a row"
     runs = counted(flake.rate.runs, "run") + " looked at" * (share_read < 1)
@@ -78,7 +80,12 @@ def _judge(
 
 
 def _unlike(
-    failure: Failure, verdict: Verdict | None, flake: Flake, machine: Machine, share_read: float
+    failure: Failure,
+    verdict: Verdict | None,
+    bound: float | None,
+    flake: Flake,
+    machine: Machine,
+    share_read: float,
 ) -> str:
     """How this failure differs from the test's flakes, if it does."""
     if failure.signature not in flake.signatures:
@@ -89,7 +96,7 @@ def _unlike(
         return f"so far only on {flake.model}"
     # Not the largest: a short regression on the default branch looks like one more flip.
     usual = statistics.median_low(flake.misses) if flake.misses else None
-    if usual and is_far_larger(failure.miss, usual):
+    if usual and is_far_larger(failure.miss, usual, bound):
         return f"it usually misses by only {usual:.3g} times the tolerance"
     # The part of a large history that is read is rich in failures.
     if (1 - share_read * flake.rate.failures / flake.rate.runs) ** flake.passes_since < UNLIKELY:

@@ -78,6 +78,8 @@ def test_the_threshold_is_the_fewest_passes_that_bound_the_rate(rate, confidence
         ([*nights(100, 100, 100), run(4, held([FAIL, PASS]))], "failing", "since it failed on 2026-01-05"),
         ([*nights(100, 100, 100), ordinary(4, "F")], "failing", "needs 299 more passes and 3 more runs"),
         ([*nights(100, 100, 100), run(4, held([replace(FAIL, outcome="passed")]))], "failing", "0 passes"),
+        # A test with the marker gpu_isolated ruins its context on purpose.
+        ([run(n, held([replace(PASS, context_ruined=True)] * 100)) for n in range(3)], "ready", "300 passes"),
         ([run(0, held([FAIL])), *nights(100, 100, 100)], "ready", "300 passes in 3 runs since it failed"),
     ],
 )

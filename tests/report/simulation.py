@@ -5,11 +5,15 @@ import sys
 from collections import Counter
 from dataclasses import replace
 from datetime import datetime, timedelta, timezone
+from pathlib import Path
 
 from report.histories import incident
 
 from pytest_gpuflaky.gpu.model import Card, Environment
+from pytest_gpuflaky.quarantine.registry import Links
+from pytest_gpuflaky.records.history import parse_time
 from pytest_gpuflaky.records.model import Failure, ProcessOrder, RunRecord
+from pytest_gpuflaky.report.building import build_report
 from pytest_gpuflaky.report.flakes import FlakeTally
 from pytest_gpuflaky.report.standing import with_standings
 
@@ -38,6 +42,7 @@ class Project:
             }
         self.tally, self.failed, self.judged = FlakeTally(), Counter(), Counter()
         self.day = self.merges = self.runs = 0
+        self.records = []
 
     def live(self):
         for self.day in range(DAYS):
@@ -115,6 +120,7 @@ class Project:
             for failure in with_standings(record, self.tally).failures:
                 self.judged[truth.get(failure.nodeid), failure.standing] += 1
         self.tally.add(record)
+        self.records.append(record)
         return red
 
     def named(self, name):
@@ -126,7 +132,10 @@ class Project:
 
     def figures(self):
         flakes = self.tally.flakes()
-        listed = {nodeid.removesuffix("-renamed") for nodeid in flakes}
+        report = build_report(
+            self.records, [], Links(Path(), ""), parse_time(self.records[-1].started_at), []
+        )
+        listed = {test.nodeid.removesuffix("-renamed") for test in report.tests}
         due = {name for name, count in self.failed.items() if count >= 3}
         rare = {name for name in due if self.failed[name] <= 5}
         named = {

@@ -146,6 +146,15 @@ def mine(letter="A", **how):
     return runs(letter, "m" * len(letter), **{"branch": "change"} | how)
 
 
+def bounded(miss, records):
+    """Under a `max_miss` of 3, which excuses a smaller miss."""
+    missed = replace(attempt("first"), outcome="failed", miss=miss)
+    test = replace(quarantined(TEST, failures=1, max_miss=3), attempts=(missed,))
+    if miss > 3:
+        return [replace(record, tests=[replace(test, outcome="failed")]) for record in records]
+    return [replace(record, tests=[test], processes=[ProcessOrder([TEST], "x")]) for record in records]
+
+
 FLAKY = runs(".A..A.", "1" * 6)
 RARE = runs("." * 30 + "A...", "1" * 34)
 STANDINGS = {
@@ -176,6 +185,9 @@ STANDINGS = {
     "a far larger miss": (runs(".A.", "111", miss=1.5) + mine(miss=50), "new"),
     "a far larger miss, again": (runs(".A.A.", "11111", miss=1.5) + mine("AA", miss=50), "new"),
     "a far larger miss than main's": (runs(".A", miss=1.5) + mine(miss=50), "new"),
+    "a miss beyond its bound": (runs(".A.", "111", miss=2) + bounded(5, mine(miss=5)), "new"),
+    "a miss beyond the bound that main keeps": (bounded(2, runs(".")) + bounded(5, mine(miss=5)), "new"),
+    "a miss beyond its bound on main too": (bounded(5, runs("A", miss=5) + mine(miss=5)), "failing-on-main"),
     "a miss that has no size": (runs(".A.", "111", miss=1.5) + mine(), "new"),
 }
 
