@@ -64,16 +64,6 @@ class _History:
         return "a likely victim of earlier tests" if likely else ""
 
 
-class _Followed(dict[str, bool]):
-    """Which tests matter. A dictionary, since a long history asks ten million times."""
-
-    def __init__(self, matcher: Matcher) -> None:
-        self._matcher = matcher
-
-    def __missing__(self, nodeid: str) -> bool:
-        return self.setdefault(nodeid, bool(self._matcher.covering(nodeid)))
-
-
 class Ledger:
     """Takes records oldest first.
 
@@ -87,9 +77,7 @@ class Ledger:
         self._entries = list(entries)
         self._learn_markers, self._collected = markers_from_records, set(map(without_group, collected))
         self._matcher = Matcher(dict.fromkeys(self._entries))  # A duplicate must not count passes twice.
-        self._followed = _Followed(self._matcher)
-        self._scanned: list[str] = []
-        self._found: list[int] = []
+        self._followed, self._matched, self._selections = set[str](), set[str](), set[int]()
         self._first_expiry = min((entry.expires or date.max for entry in self._entries), default=date.max)
         self._logs: dict[Entry, dict[str, Log]] = defaultdict(lambda: defaultdict(Log))
         self._covering: dict[str, list[tuple[Entry, dict[str, Log]]]] = {}
@@ -101,9 +89,7 @@ class Ledger:
     def add(self, record: RunRecord) -> None:
         day = day_of(record.started_at)
         detailed = {test.nodeid: test for test in record.tests}
-        for test in record.tests:
-            if test.quarantine and not self._followed[test.nodeid]:
-                self._followed[test.nodeid], self._scanned = True, []
+        self._follow_new_tests(record)
         misses = {failure.nodeid: failure.miss for failure in (*record.rescued, *record.failures)}
         places: dict[str, tuple[ProcessOrder, int]] = {}
         for process in record.processes:
@@ -129,13 +115,24 @@ class Ledger:
         for test in record.tests:
             self._add_test(test, record, blank(test.worker), day, *places.get(test.nodeid, _NOWHERE))
 
+    def _follow_new_tests(self, record: RunRecord) -> None:
+        self._followed.update(test.nodeid for test in record.tests if test.quarantine)
+        if not self._entries:
+            return
+        # Most runs have the tests of an earlier one, and a sum is far quicker than looking each up.
+        selection = sum(sum(map(hash, process.nodeids)) for process in record.processes)
+        if selection not in self._selections:
+            self._selections.add(selection)
+            new = set().union(*(process.nodeids for process in record.processes)) - self._matched
+            self._matched |= new
+            self._followed.update(filter(self._matcher.covering, new))
+
     def _positions(self, process: ProcessOrder) -> list[int]:
         """Of the tests that are followed, and of those that failed, which may be quarantined later."""
-        # Most runs have the order of the one before, and comparing is far quicker than looking up.
-        if (self._entries or self._followed) and self._scanned != process.nodeids:
-            self._scanned = process.nodeids
-            self._found = list(compress(count(), map(self._followed.__getitem__, process.nodeids)))
-        positions = {*self._found, *(found.start() for found in re.finditer("F", process.outcomes))}
+        followed = compress(
+            count(), map(self._followed.__contains__, process.nodeids if self._followed else ())
+        )
+        positions = {*followed, *(found.start() for found in re.finditer("F", process.outcomes))}
         size = min(len(process.nodeids), len(process.outcomes))
         return [each for each in positions if each < size]
 

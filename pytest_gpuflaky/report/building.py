@@ -18,7 +18,7 @@ from pytest_gpuflaky.report import actions, rates
 from pytest_gpuflaky.report.actions import Commands, TestAdvice
 from pytest_gpuflaky.report.digest import ABSENT, Digest
 from pytest_gpuflaky.report.findings import KINDS, Finding, place
-from pytest_gpuflaky.report.flakes import FlakeTally, numbers
+from pytest_gpuflaky.report.flakes import FlakeTally, numbers, pack
 from pytest_gpuflaky.report.machines import Fleet
 from pytest_gpuflaky.report.model import (
     REPORT_VERSION,
@@ -87,8 +87,11 @@ def build_report(
     digest, tally, quarantine, suite = Digest(), FlakeTally(), RecordedQuarantine(entries), Suite()
     commands, today, a_test = commands or Commands(), now.date(), ""
     for record in records:
-        for reader in (digest, tally, quarantine, suite):
-            reader.add(record)
+        hashes = [pack(process.nodeids) for process in record.processes]
+        digest.add(record, hashes)
+        tally.add(record, hashes)
+        quarantine.add(record)
+        suite.add(record)
         a_test = next((order.nodeids[0] for order in record.processes if order.nodeids), a_test)
     statuses = quarantine.statuses(today)
     entries = [status.entry for status in statuses]

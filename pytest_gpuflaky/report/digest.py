@@ -133,12 +133,12 @@ class Digest:
         self.retry_seconds = 0.0
         self._launches: dict[str, int] = {}
 
-    def add(self, record: RunRecord) -> None:
+    def add(self, record: RunRecord, hashes: list[bytes]) -> None:
+        """`hashes` are the packed node ids of each process."""
         number = self._run_number(record)
         run = self.runs[number]
         run.ranks.add(record.rank)
         run.seconds = max(run.seconds, record.duration_seconds)
-        hashes = [pack(order.nodeids) for order in record.processes]
         if len(run.ranks) == 1:  # Every rank runs the same tests.
             run.test_hashes, run.unpassed_hashes = b"".join(hashes), _unpassed_hashes(record)
             machines = (_machine(record.environment_of(order.worker)) for order in record.processes)

@@ -9,9 +9,8 @@ import operator
 import re
 import struct
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import compress
 from typing import Literal, NamedTuple
 
 from pytest_gpuflaky.gpu.model import Environment
@@ -40,7 +39,6 @@ RECENT_SECONDS = 2 * 24 * 3600
 _USUAL_DEFAULTS = ("main", "master", "trunk")
 _FRAMEWORKS = ("torch", "jax", "cupy", "tensorflow", "paddlepaddle", "triton", "numba", "numpy")
 _PER_JOB = re.compile(r"DEVICE|(?:^|_)(?:ID|PORT|ADDR|RANK|DIR|PATH|FILE|HOME|HOST\w*|SEED)(?:_|$)", re.I)
-_PASSED = bytes(letter == ord(".") for letter in range(256))
 _DIGITS = bytes.maketrans(b"\0\1", b"01")
 
 
@@ -97,7 +95,8 @@ class _Run:
     machine: Machine
     code: tuple[str, Machine, int] | None
     """Equal for runs of one commit with the same packages on like machines."""
-    passed: bytes = b""
+    tests: bytes = b""
+    unpassed: bytes = b""
     ranks: set[int | None] = field(default_factory=set)
 
 
@@ -116,7 +115,7 @@ class _Way:
 class FlakeTally:
     """Takes records oldest first. `only` names the tests of interest, if not all are."""
 
-    def __init__(self, only: Collection[str] | None = None, default_branch: str | None = None) -> None:
+    def __init__(self, only: set[str] | None = None, default_branch: str | None = None) -> None:
         self._only, self._default_branch = only, default_branch
         self._runs: list[_Run] = []
         self._ways: dict[str, dict[str, _Way]] = defaultdict(dict)
@@ -129,14 +128,15 @@ class FlakeTally:
         self._outages = self._edited = self._maybe_edited = 0
         self._passes: dict[str, int] | None = None
 
-    def add(self, record: RunRecord) -> None:
+    def add(self, record: RunRecord, hashes: list[bytes] | None = None) -> None:
+        """`hashes` are the node ids of each process, if the caller has packed them already."""
         self._default_branch = record.environment.default_branch or self._default_branch
         self._passes = None
         usual = Machine.of(record.environment)
         machines = {worker: Machine.of(found) for worker, found in record.worker_environments.items()}
-        parts: dict[Machine, list[ProcessOrder]] = defaultdict(list)
-        for process in record.processes:
-            parts[machines.get(process.worker or "", usual)].append(process)
+        parts: dict[Machine, list[tuple[ProcessOrder, bytes]]] = defaultdict(list)
+        for process, tests in zip(record.processes, hashes or map(self._pack, record.processes), strict=True):
+            parts[machines.get(process.worker or "", usual)].append((process, tests))
         for machine, processes in parts.items():
             self._add_part(record, processes, self._run_number(record, machine))
 
@@ -191,16 +191,21 @@ class FlakeTally:
         self._runs[number].ranks.add(record.rank)
         return number
 
-    def _add_part(self, record: RunRecord, processes: list[ProcessOrder], number: int) -> None:
-        run, passed, failed = self._runs[number], list[str](), dict[str, None]()
-        for process in processes:
-            passed += compress(process.nodeids, process.outcomes.encode().translate(_PASSED))
-            failed |= {process.nodeids[found.start()]: None for found in re.finditer("F", process.outcomes)}
-        if len(failed) >= max(OUTAGE_FAILURES, len(passed)):
+    def _pack(self, process: ProcessOrder) -> bytes:
+        return pack(process.nodeids if self._only is None else list(self._only.intersection(process.nodeids)))
+
+    def _add_part(self, record: RunRecord, part: list[tuple[ProcessOrder, bytes]], number: int) -> None:
+        run, processes = self._runs[number], [process for process, _ in part]
+        unpassed = [
+            (process.nodeids[found.start()], found[0])
+            for process in processes
+            for found in re.finditer(r"[^.]", process.outcomes)
+        ]
+        failed = {nodeid: None for nodeid, letter in unpassed if letter == "F"}
+        if len(failed) >= max(OUTAGE_FAILURES, sum(process.outcomes.count(".") for process in processes)):
             self._outages |= 1 << number
         if len(run.ranks) == 1:  # Every rank runs the same tests.
-            passed = passed if self._only is None else list(set(self._only).intersection(passed))
-            run.passed = pack(passed)
+            run.tests, run.unpassed = b"".join(tests for _, tests in part), pack([n for n, _ in unpassed])
         workers = {process.worker for process in processes}
         for failure in record.failures:
             if failed.pop(failure.nodeid, False) is None:
@@ -266,8 +271,8 @@ class FlakeTally:
             # The table of tests by runs is filled and turned in C: it can have ten million cells.
             nodeids = list(self._ways)
             hashes = list(map(hash, nodeids))
-            rows = (unpack(run.passed) for run in reversed(self._runs))
-            found = map(set(hashes).intersection, rows)
+            wanted, runs = set(hashes), reversed(self._runs)
+            found = (wanted.intersection(unpack(run.tests)).difference(unpack(run.unpassed)) for run in runs)
             table = b"".join(bytes(map(row.__contains__, hashes)) for row in found).translate(_DIGITS)
             self._passes = {each: int(table[n :: len(hashes)] or "0", 2) for n, each in enumerate(nodeids)}
         # A test has not passed if it failed on another rank.
