@@ -91,7 +91,8 @@ def test_the_published_schema_is_current():
         models = {"RunRecord": schema, **schema["$defs"]}
         return {name: (list(model["properties"]), model.get("required")) for name, model in models.items()}
 
-    assert fields(json.loads(SCHEMA.read_text())) == fields(record_schema()), "see docs/reports.md#the-record"
+    cure = f"write json.dumps(record_schema(), indent=2) to {SCHEMA}"
+    assert fields(json.loads(SCHEMA.read_text())) == fields(record_schema()), cure
 
 
 def test_the_published_schema_takes_good_records_only():
