@@ -85,6 +85,7 @@ def _supervise(command: Sequence[str], folder: Path, front: int, heeded: Sequenc
             from pytest_gpuflaky.ranks.reporting import report
 
             status = report(supervisor)
+            runner.launch.show_the_rest()
         else:
             status = early
     except InputError as error:

@@ -45,6 +45,8 @@ class Launch:
         self.cannot_see_all = False
         self.shown: tuple[int, ...] = ()
         """Which of the command's standard streams are passed on."""
+        self.is_held_back = False
+        """Whether they wait for `show_the_rest`."""
         self.began = self._step_began = time.monotonic()
         self.step_began_at = self._polled_at = time.time()
         self._step, self._stages = 0, list[str]()
@@ -97,7 +99,8 @@ class Launch:
 
     def _catch_up(self, advance: bool = True) -> None:
         # Read before a death is looked for, since a launcher has much to say about one.
-        output, is_gone = [self._news_in(path) for path in self.folder.output], self._is_gone
+        output = [b"" if self.is_held_back else self._news_in(path) for path in self.folder.output]
+        is_gone = self._is_gone
         if self._step == 0:
             self._look_for_ranks()
         for member in self.members:
@@ -109,7 +112,7 @@ class Launch:
         self._polled_at = time.time()
         if (stages := [str(each.stage) for each in self.members]) != self._stages:
             self._stages, self._step_began = stages, time.monotonic()
-        has_crash = any(each.died_at and each.request[0] != "farewell" for each in self.members)
+        has_crash = any(each.died_at and not each.farewell for each in self.members)
         for standard in () if has_crash and self._step > 1 else self.shown:
             _show(standard, output[standard - 1])
         if self.folder.twice.exists() and not has_crash:  # After one, torchrun may start its ranks again.
@@ -122,6 +125,11 @@ class Launch:
             self.members.sort(key=lambda each: each.number)
         self.cannot_see_all |= channel.UNSEEN in read_since(self.folder.output[1])
 
+    def show_the_rest(self) -> None:
+        for standard in self.shown if self.is_held_back else ():
+            while data := self._news_in(self.folder.output[standard - 1]):
+                _show(standard, data)
+
     def _news_in(self, path: Path) -> bytes:
         offset = self._offsets.get(path, 0)
         data = channel.read(path, offset, 1) and channel.read(path, offset, _SHOWN_BYTES)
@@ -129,19 +137,15 @@ class Launch:
         return data
 
     def _lacks_ranks(self) -> bool:
-        limit = (PATIENCE_SECONDS if self.members else self.limits.get("start")) or math.inf
-        own = current_rank(os.environ)
-        if (
-            own
-            and [(each.number, each.hello.size) for each in self.members] == [own[:2]]
-            and self.members[0].hello.pid == self._group.pid
-        ):
-            self.cannot_see_all = True  # The launcher has started a `run` for each rank.
-            return True
-        if not self._is_gone and time.monotonic() - self._step_began < limit:
+        members, own = self.members, current_rank(os.environ)
+        # The launcher has started a `run` for each rank.
+        is_own = own is not None and [(each.number, each.hello.size) for each in members] == [own[:2]]
+        limit = (PATIENCE_SECONDS if members else self.limits.get("start")) or math.inf
+        is_over = self._is_gone or time.monotonic() - self._step_began > limit
+        if not (is_over or (is_own and members[0].hello.pid == self._group.pid)):
             return False
-        # torchrun starts no rank before every machine has joined, so the others have a `run` of their own.
-        self.cannot_see_all = bool(self.members) and len(self.members) == self.members[0].hello.ranks_on_node
+        # Or one for each machine: torchrun starts no rank before every machine has joined.
+        self.cannot_see_all = is_own or (bool(members) and len(members) == members[0].hello.ranks_on_node)
         return True
 
     def why_not_whole(self) -> str:

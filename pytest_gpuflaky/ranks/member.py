@@ -59,6 +59,10 @@ class Member:
         return self.troubles.get(self.step)
 
     @property
+    def farewell(self) -> channel.Farewell | None:
+        return self.request[1] if self.request[0] == "farewell" else None
+
+    @property
     def has_left(self) -> bool:
         return self.marks.endswith(channel.LEFT)
 
@@ -101,6 +105,11 @@ class Member:
         status = status if self.exit_status is None else self.exit_status
         killed = self.was_terminated or not self.died_at
         return End(status, killed, self.missed, self.missed or 0, 0, self.stacks)
+
+    @property
+    def seems_killed(self) -> bool:
+        """From outside: it had collected its tests, and died without a trace."""
+        return self.died_at is not None and len(self.marks) > 1 and self._end.status in (0, -signal.SIGKILL)
 
     def death(self, journal: JournalReader, settings: Settings | None, mask: Mask) -> Death:
         workspace, end = self.workspace, self._end

@@ -107,7 +107,6 @@ class Reporter:
         yield
         return self.presentation.header
 
-    @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> bool:
         hook, collections = self._config.hook, self._supervisor.collections
         pytest_private.backdate(self._config, self._supervisor.started_at)

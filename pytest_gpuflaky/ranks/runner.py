@@ -21,7 +21,7 @@ from pytest_gpuflaky.options import OPTIONS, RUN_VARIABLES
 from pytest_gpuflaky.ranks import channel
 from pytest_gpuflaky.ranks.launch import GRACE_SECONDS, PATIENCE_SECONDS, Launch
 from pytest_gpuflaky.ranks.member import Member
-from pytest_gpuflaky.ranks.merging import Fate, failed_by_itself, merge, name_ranks
+from pytest_gpuflaky.ranks.merging import Fate, failed_by_itself, merge
 from pytest_gpuflaky.records.model import Attempt, Notice
 from pytest_gpuflaky.settings import Settings
 from pytest_gpuflaky.supervisor.crashes import Death
@@ -254,21 +254,22 @@ class GroupRunner:
         if launch.problem or not launch.is_whole:
             text = launch.problem or launch.why_not_whole()
             return text[0].lower() + text[1:].rstrip("."), self.mask(launch.last_output)
-        for member in sorted(launch.members, key=_blame):
-            name = f"{name_ranks([member.number])} on {member.hello.host}"
-            name = name if len(launch.members) > 1 else "the test process"
-            death = self.death(member)
-            if member.request[0] == "farewell":
-                farewell = member.request[1]
-                reason = f" ({farewell.reason.rstrip('.')})" if farewell.reason else ""
-                return f"{name} left pytest with status {farewell.status}{reason}", death.details
+        member = min(launch.members, key=_blame)
+        name = f"rank {member.number} on {member.hello.host}" if launch.members[1:] else "the test process"
+        death = self.death(member)
+        if member.farewell is None:
             return f"{name} {death.headline}", death.details
-        raise AssertionError
+        reason, _, details = member.farewell.reason.partition("\n")
+        reason = f" ({reason.rstrip('.:')})" if reason else ""
+        return f"{name} left pytest with status {member.farewell.status}{reason}", details or death.details
 
 
-def _blame(member: Member) -> tuple[bool, bool, float, bool]:
-    has_quit = member.request[0] == "farewell"
-    return member.was_terminated, not has_quit, member.died_at or float("inf"), not member.was_cut
+def _blame(member: Member) -> tuple[bool, ...]:
+    """A death says most, unless it was the launcher's doing. A rank that ended in good order says least."""
+    farewell = member.farewell
+    has_quit = farewell is not None and bool(member.failed_at or farewell.reason)
+    has_died = member.died_at is not None and not (farewell or member.was_terminated)
+    return not has_died, not has_quit, not member.was_cut, member.died_at is None, farewell is None
 
 
 def _for_rank(task: Resume | Retry | None, journal: JournalReader) -> Resume | Retry | None:

@@ -41,7 +41,7 @@ class RankSession:
         self._unhealthy: list[pytest.CollectReport] = []
         self._warnings: list[PackedWarning] = []
         self._header: list[str] = []
-        self._deselected = 0
+        self._deselected, self._has_agreed = 0, False
         self._reason = self._summary = ""
         self._conclusion: Conclusion | None = None
         self._config.add_cleanup(self._say_farewell)
@@ -120,7 +120,7 @@ class RankSession:
                 raise pytest.UsageError(f"Rank {process.peers.number} did not collect {lacking}.")
             session.items[:] = [by_id[nodeid].pop() for nodeid in agreed.nodeids]
             session.testscollected = len(session.items)
-        self._items = []
+        self._items, self._has_agreed = [], True
 
     def _presentation(self) -> channel.Presentation:
         config, process = self._config, self._process
@@ -156,6 +156,9 @@ class RankSession:
         if process.status.phase == Phase.REPLAYING and not item.get_closest_marker("xfail"):
             process.note_trouble()
 
+    def pytest_internalerror(self, excrepr: object) -> None:
+        self._reason = f"an internal error:\n{excrepr}"
+
     def _conclude(self, session: pytest.Session, ours: Conclusion) -> None:
         self._conclusion = ours
         if self._process.peers.number == 0 and self._config.hook.pytest_gpuflaky_verdict.get_hookimpls():
@@ -176,6 +179,8 @@ class RankSession:
     def _say_farewell(self) -> None:
         """No rank exits before all have reported, since a launcher kills the rest when one fails."""
         status = int(self._session.exitstatus) if self._session else int(pytest.ExitCode.USAGE_ERROR)
+        if not self._has_agreed:
+            self._process.note_trouble()
         self._process.enter("finish")
         self._process.peers.ask(
             "farewell", channel.Farewell(status, self._reason, self._summary, self._conclusion)

@@ -27,6 +27,11 @@ if TYPE_CHECKING:
 TESTS_FAILED, INTERRUPTED, USAGE_ERROR, NO_TESTS = 1, 2, 4, 5
 # After this many launches in a row that got nothing done, the remaining tests are reported as never run.
 _FRUITLESS_LAUNCHES = 3
+# A kill from outside says little about the next launch, so this many in a row do not count as such.
+_FORGIVEN_KILLS = 12
+_IMPATIENT = (
+    "A rank that was done with a test waited {:g} s for the others. --gpuflaky-timeout sets how long."
+)
 _OBSERVING = (
     "`gpuflaky run` cannot see every rank, so they only observe: no deadline holds, nothing is retried, and "
     "each reports for itself. Start it once, outside the launcher, in a folder that every machine shares."
@@ -44,7 +49,7 @@ class GroupSupervisor:
         self.report: Callable[[list[bytes]], object] = lambda _: None
         """Takes each rank's reports of one test, and returns whether it is red."""
         self._red: set[int] = set()
-        self._retried = itertools.count()
+        self._retried, self._kills = itertools.count(), itertools.count()
         self._fruitless = self._commits = 0
         self._last_shown = -1
 
@@ -72,7 +77,7 @@ class GroupSupervisor:
             launch.answer(channel.OBSERVE)
             status = launch.see_out(math.inf, runner.is_interrupted)
             return INTERRUPTED if status is None else status if status >= 0 else 128 - status
-        farewells = [each.request[1] for each in launch.members if each.request[0] == "farewell"]
+        farewells = [each.farewell for each in launch.members if each.farewell]
         if farewells and len(farewells) == len(launch.members) and not runner.is_interrupted():
             launch.answer(None)  # Such as for a wrong argument, which they are about to name.
             launch.see_out(GRACE_SECONDS, runner.is_interrupted)
@@ -116,6 +121,8 @@ class GroupSupervisor:
                 return self._finish(farewells)
             runner.clear_up()
             self._report_commits(at_end=True)
+            if runner.launch.problem:
+                self._stop(runner.launch.problem)
             self._take_stock()
             if runner.settings.mode == "observe" and not runner.stop():
                 self._stop("The run needs a new process, and --gpuflaky-mode is observe.")
@@ -138,10 +145,12 @@ class GroupSupervisor:
         statuses = {each.status for each in farewells}
         if statuses & {TESTS_FAILED, INTERRUPTED} and len(farewells) > 1:
             launch.shown = (1,)  # The launcher is about to complain of an exit status that we explain.
+        launch.is_held_back = True  # What a script prints after pytest belongs after the summary.
         launch.answer(None)
         status = launch.see_out(launch.limits["finish"] or math.inf, runner.is_interrupted)
         self._report_commits(at_end=True)
         runner.read_journals()
+        self.retrying.give_up("The ranks left pytest early.")
         if launch.problem:
             self._fail(launch.problem)
         elif any(each.status.journal_failed for each in launch.members):
@@ -163,6 +172,7 @@ class GroupSupervisor:
                 self.done.extend(bytes(max(0, position + 1 - len(self.done))))
                 self.done[position], self._last_shown = 1, position
             self._commits, self._fruitless, self.retrying.pending = self._commits + 1, 0, None
+            self._kills = itertools.count()
             if self.report(list(reports)):
                 self._red.add(position)
 
@@ -211,7 +221,7 @@ class GroupSupervisor:
         self.retrying.process_ended(self._ran(), replayed, milliseconds / 1000)
         in_test = [each for each in members if self._is_in_a_test(each)]
         replaying = [each for each in members if each.status.phase == Phase.REPLAYING]
-        has_quit = any(each.request[0] == "farewell" for each in members)
+        has_quit = any(each.farewell for each in members)
         if runner.stop() and not any(
             each.failed_at and runner.journals[each.number].pending for each in in_test
         ):
@@ -228,7 +238,7 @@ class GroupSupervisor:
     def _has_failure(self, members: Sequence[Member]) -> bool:
         """Before any rank left pytest."""
         first = min(members, key=lambda each: each.failed_at or each.died_at or math.inf)
-        return first.request[0] != "farewell" and bool(first.failed_at or first.died_at)
+        return not first.farewell and bool(first.failed_at or first.died_at)
 
     def _is_in_a_test(self, member: Member) -> bool:
         status = member.status
@@ -253,6 +263,8 @@ class GroupSupervisor:
         pending = runner.journals[(member if member in in_test else in_test[0]).number].pending
         replayed = min(each.status.replayed for each in in_test)
         self._fruitless, self._last_shown = 0, index
+        if member.was_cut and member.missed and not (is_retry or runner.settings.timeout):
+            runner.notices.append(Notice(_IMPATIENT.format(member.missed)))
         seconds = time.monotonic() - runner.launch.began
         self.retrying.take(pending or PendingTest(index), result, replayed, seconds)
         self.retrying.climb()
@@ -261,8 +273,9 @@ class GroupSupervisor:
         """Of a launch that ended outside any test."""
         runner, members = self.runner, self.runner.launch.members
         how, details = runner.why_it_ended()
-        self._fruitless += 1
         has_begun = any(each.stage != "start" for each in members)
+        is_forgiven = any(each.seems_killed for each in members) and next(self._kills) < _FORGIVEN_KILLS
+        self._fruitless += not is_forgiven
         if (has_quit and has_begun) or not all(each.workspace.read_selection() for each in members[:1] or ()):
             self._stop(f"The run ended early: {how}.", details)
         elif has_begun:

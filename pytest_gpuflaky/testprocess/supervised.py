@@ -275,6 +275,7 @@ class SupervisedProcess(ObservingProcess):
         if (
             (rules.isolated or self.owes_replay)
             and self.has_run
+            and self.pending is None  # A test from the last process is only reported, after the replay.
             and self.restarts
             and self.role is not Role.RETRY
         ):

@@ -105,7 +105,19 @@ def test_an_isolated_test_has_its_own_process_and_is_not_listed(suite):
     result = suite.pytest(env={"SIMGPU_EXCLUSIVE": 1})
     assert (result.status, result.counts, suite.record["tests"]) == (0, {"passed": 4}, [])
     pids = (suite.root / "pids").read_text().split()
-    assert len(pids) == len(set(pids)) == 4
+    assert (len(set(pids)), pids[3:]) == (4, [pids[-1]] * 2)  # The last process replays test_before.
+
+
+def test_the_state_is_put_back_after_an_isolated_test_that_ruins_nothing(suite):
+    suite.write_tests("""
+        state = []
+        def test_before(): state.append(1)
+        @pytest.mark.gpu_isolated
+        def test_alone(): assert not state
+        def test_after(): assert state == [1]
+    """)
+    result = suite.pytest()
+    assert (result.status, result.counts) == (0, {"passed": 3}), result
 
 
 def test_a_skip_or_xfail_stands_and_the_process_is_replaced(suite):
