@@ -8,6 +8,7 @@ from typing import Literal
 
 from pytest_gpuflaky.gpu.environment import gpu_variables, looks_secret
 from pytest_gpuflaky.gpu.model import Card, Environment
+from pytest_gpuflaky.quarantine.matching import without_group
 from pytest_gpuflaky.records.model import RunRecord
 
 Kind = Literal[
@@ -127,22 +128,26 @@ class Past:
         return Drift(before.run, after.run, compare(before.environment, after.environment))
 
     def _read(self, record: RunRecord, nodeid: str) -> None:
-        tests = [test for test in record.tests if _without_group(test.nodeid) == nodeid]
+        tests = [test for test in record.tests if without_group(test.nodeid) == nodeid]
         if any(test.verdict == "environment" for test in tests):
             return  # The machine failed, which says nothing about the test.
         for test in tests:
-            self.culprits = tuple(map(_without_group, test.culprits)) or self.culprits
+            self.culprits = tuple(map(without_group, test.culprits)) or self.culprits
         # A test that passed on a retry, or whose failure quarantine excused, has still failed.
         troubled = any(a.outcome == "failed" or a.context_ruined for test in tests for a in test.attempts)
+        replayed: dict[str | None, list[str]] = {}
         for process in record.processes:
+            earlier = replayed.setdefault(process.worker, [])
             pairs = zip(process.nodeids, process.outcomes, strict=True)
-            ran = {_without_group(other): letter for other, letter in pairs if letter != "s"}
+            ran = {without_group(other): letter for other, letter in pairs if letter != "s"}
             if nodeid in ran:
-                environment = record.worker_environments.get(process.worker or "", record.environment)
+                environment = record.environment_of(process.worker)
                 label = RunLabel(record.run_id, record.started_at)
                 sighting = Sighting(label, troubled or ran[nodeid] in "Fx", environment)
-                order = list(ran)
+                order = list(dict.fromkeys([*earlier, *ran]))
                 self._note(record.launch_id or record.run_id, sighting, order[: order.index(nodeid)])
+            # A record leaves out what the next process replays: the tests that were not red, but the last.
+            earlier += [other for other, letter in list(ran.items())[:-1] if letter != "F"]
 
     def _note(self, launch: str, sighting: Sighting, predecessors: list[str]) -> None:
         if sighting.bad or launch not in self._sightings:
@@ -150,9 +155,3 @@ class Past:
         if predecessors and (sighting.bad or not self.failed_after_predecessors):
             self.predecessors = tuple(predecessors)
             self.failed_after_predecessors = sighting.bad
-
-
-def _without_group(nodeid: str) -> str:
-    """xdist's `--dist loadgroup` appends `@group` to a node id."""
-    name, at, group = nodeid.rpartition("@")
-    return name if at and "::" in name and "]" not in group else nodeid

@@ -6,6 +6,7 @@ import pytest
 
 from pytest_gpuflaky.diagnose.drift import Past, compare
 from pytest_gpuflaky.gpu.model import Card, Environment
+from pytest_gpuflaky.records.history import read_record
 from pytest_gpuflaky.records.model import Attempt, ProcessOrder, RunRecord, TestRecord
 from pytest_gpuflaky.text import json_text
 
@@ -134,6 +135,19 @@ def test_the_order_comes_from_the_latest_failure_without_skips_or_later_tests():
     failed = record(1, ".s.F.", ["t::a@gpu", "t::skipped", "t::b[x@y]", f"{TEST}@gpu", "t::later"])
     history = [record(0, ".F", ["t::old", TEST]), failed, record(2, "..", ["t::new", TEST]), record(3, "F")]
     assert Past(history, TEST).predecessors == ("t::a", "t::b[x@y]")
+
+
+def test_the_order_has_the_tests_that_a_restart_replayed(suite):
+    suite.write_tests("""
+        def test_culprit(): os.environ["DIRTY"] = "1"
+        def test_red(): assert False
+        def test_flake(): gpu.flake()
+        def test_harmless(): pass
+        def test_it(): assert "DIRTY" not in os.environ
+    """)
+    assert suite.pytest().counts == {"failed": 2, "passed": 3}
+    past = Past([read_record(suite.root / "record.json")], TEST)
+    assert past.predecessors == ("test_it.py::test_culprit", "test_it.py::test_harmless")
 
 
 def test_the_plugins_own_records_give_the_order_and_the_drift(suite):
