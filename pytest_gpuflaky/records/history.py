@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from datetime import date, datetime, timezone
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.records.model import FORMAT_VERSION, OUTCOME_LETTERS, RunRecord
@@ -96,28 +96,11 @@ def skim_record(path: Path) -> tuple[int, bytes]:
         return 0, b""
 
 
-def record_schema() -> dict[str, Any]:
-    """The JSON Schema that is published as docs/schemas/record.json."""
-    from pydantic import ConfigDict
-
-    # pydantic applies a configuration to plain dataclasses only through a wrapper type.
-    wrapped = _type_adapter(list[RunRecord], ConfigDict(use_attribute_docstrings=True)).json_schema()
-    definitions = wrapped["$defs"]
-    schema: dict[str, Any] = definitions.pop("RunRecord")
-    schema["properties"]["version"]["const"] = FORMAT_VERSION
-    head = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    return head | schema | {"title": "pytest-gpuflaky run record", "$defs": definitions}
-
-
 @functools.cache
 def _adapter() -> "TypeAdapter[RunRecord]":
-    return _type_adapter(RunRecord, None)
-
-
-def _type_adapter(kind: Any, config: Any) -> "TypeAdapter[Any]":
     from pydantic import TypeAdapter
 
-    return TypeAdapter(kind, config=config)
+    return TypeAdapter(RunRecord)
 
 
 def _read(path: Path) -> bytes:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from pydantic import ConfigDict, TypeAdapter
 from report.histories import incident, quarantined, run
 
 from pytest_gpuflaky.problems import InputError
@@ -14,10 +15,10 @@ from pytest_gpuflaky.records import history
 from pytest_gpuflaky.records.history import (
     load_records,
     read_record,
-    record_schema,
     store_record,
     write_record,
 )
+from pytest_gpuflaky.records.model import FORMAT_VERSION, RunRecord
 from pytest_gpuflaky.report.flakes import FlakeTally
 
 SCHEMA = Path(__file__).parents[2] / "docs/schemas/record.json"
@@ -86,12 +87,24 @@ def test_the_first_releases_records_open_whole_beside_new_ones(tmp_path):
     }
 
 
-def test_the_published_schema_is_current():
+def record_schema():
+    # pydantic applies a configuration to plain dataclasses only through a wrapper type.
+    wrapped = TypeAdapter(list[RunRecord], config=ConfigDict(use_attribute_docstrings=True)).json_schema()
+    definitions = wrapped["$defs"]
+    schema = definitions.pop("RunRecord")
+    schema["properties"]["version"]["const"] = FORMAT_VERSION
+    head = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return head | schema | {"title": "pytest-gpuflaky run record", "$defs": definitions}
+
+
+def test_the_published_schema_is_current(tmp_path):
     def fields(schema):
         models = {"RunRecord": schema, **schema["$defs"]}
         return {name: (list(model["properties"]), model.get("required")) for name, model in models.items()}
 
-    cure = f"write json.dumps(record_schema(), indent=2) to {SCHEMA}"
+    current = tmp_path / "record.json"
+    current.write_text(json.dumps(record_schema(), indent=2) + "\n")
+    cure = f"cp {current} {SCHEMA}"
     assert fields(json.loads(SCHEMA.read_text())) == fields(record_schema()), cure
 
 
