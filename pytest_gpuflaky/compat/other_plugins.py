@@ -1,5 +1,6 @@
-"""The private names of coverage.py, pytest-cov, pytest-rerunfailures and pytest-check."""
+"""The private names of Python, coverage.py, pytest-cov, pytest-rerunfailures and pytest-check."""
 
+import atexit
 import contextlib
 import copy
 import os
@@ -60,8 +61,8 @@ def merge_coverage(paths: list[Path]) -> None:
 
 def stop_pytest_cov(config: pytest.Config) -> None:
     """In a process that runs no test: pytest-cov starts before a conftest can switch this plugin on."""
-    if controller := getattr(config.pluginmanager.get_plugin("_cov"), "cov_controller", None):
-        controller.cov.stop()
+    if has_pytest_cov(config):
+        config.pluginmanager.getplugin("_cov").cov_controller.cov.stop()
 
 
 def measurement_into(path: Path) -> bytes | None:
@@ -71,6 +72,16 @@ def measurement_into(path: Path) -> bytes | None:
     settings = copy.copy(current.config)
     settings.data_file, settings.parallel = str(path), False
     return pickle.dumps(settings)
+
+
+def stop_measuring() -> None:
+    """In a fork, whose data would replace its parent's."""
+    if current := _current():
+        current.stop()
+
+
+def has_pytest_cov(config: pytest.Config) -> bool:
+    return getattr(config.pluginmanager.get_plugin("_cov"), "cov_controller", None) is not None
 
 
 @contextlib.contextmanager
@@ -123,3 +134,16 @@ def has_failed_checks(excinfo: pytest.ExceptionInfo[BaseException] | None) -> bo
 def raw_environment() -> Mapping[Any, Any]:
     """`os.environ` undecoded, which is a hundred times quicker to compare."""
     return getattr(os.environ, "_data", os.environ)
+
+
+@contextlib.contextmanager
+def own_exit_handlers() -> Iterator[None]:
+    """For a fork that must not return to its parent's code: end what it starts, as Python's exit would."""
+    atexit._clear()
+    try:
+        yield
+    finally:
+        threading._shutdown()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+        if workers := sys.modules.get("multiprocessing.util"):
+            workers._exit_function()

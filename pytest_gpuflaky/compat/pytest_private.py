@@ -121,6 +121,12 @@ def stop_rewriting_package(config: pytest.Config) -> None:
     marked -= {name for name in marked if name.partition(".")[0] == "pytest_gpuflaky"}
 
 
+def stop_rewriting(config: pytest.Config) -> None:
+    """Before another pytest run takes this one's place in the process."""
+    hook = getattr(config.pluginmanager, "rewrite_hook", None)
+    sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not hook]
+
+
 def entry_point() -> Literal["command", "host"] | None:
     """Whether the innermost pytest run began as a command, or as a call of `pytest.main()`."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))

@@ -11,7 +11,6 @@ from pytest_gpuflaky.gpu.probe import (
     GpuUse,
     Ruin,
     driver_started,
-    why_no_usable_card,
 )
 
 if TYPE_CHECKING:
@@ -50,7 +49,6 @@ class Accelerator(Protocol):
     def monitor(self, environ: Mapping[str, str]) -> Monitor: ...
     def inventory(self, environ: Mapping[str, str]) -> "Inventory": ...
     def driver_started(self) -> bool: ...
-    def why_no_usable_card(self) -> str | None: ...
 
 
 class Nvidia:
@@ -71,9 +69,6 @@ class Nvidia:
 
     def driver_started(self) -> bool:
         return driver_started()
-
-    def why_no_usable_card(self) -> str | None:
-        return why_no_usable_card()
 
 
 @cache

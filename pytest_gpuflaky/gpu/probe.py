@@ -136,21 +136,6 @@ def cards_with_context() -> set[int | None]:
     return _Contexts(cuda).cards_with_context() if cuda and _can_be_probed(cuda) else set()
 
 
-def why_no_usable_card() -> str | None:
-    """None if a context can be made now. This starts CUDA, so it is for a process that then ends."""
-    try:
-        cuda = CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return "no NVIDIA driver is installed"
-    code = cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(byref(c_void_p()), 0)
-    if not code:
-        cuda.cuDevicePrimaryCtxRelease_v2(0)
-        return None
-    from pytest_gpuflaky.errors import error_from_code
-
-    return f"the driver answers {error_from_code(code).label}"
-
-
 class ContextProbe:
     """Waits for the work that a test left on the GPU, and reports its failure."""
 

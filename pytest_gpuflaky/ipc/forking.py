@@ -4,17 +4,21 @@ import contextlib
 import gc
 import os
 import random
+import re
 import signal
 import stat
 import sys
 import threading
 import warnings
 from collections.abc import Collection
+from pathlib import Path
+from types import ModuleType
 
 from pytest_gpuflaky.gpu.accelerator import accelerator
 from pytest_gpuflaky.ipc import process_tree
 from pytest_gpuflaky.ipc.link import Link
 from pytest_gpuflaky.ipc.messages import RELAYED_SIGNALS, Job, TemplateKind
+from pytest_gpuflaky.records.model import project_path
 
 THREADS_HAZARD = "native threads are running"
 HEAVY = frozenset(
@@ -40,12 +44,20 @@ _PYTHONS_OWN_FROZEN = 1000
 _frozen_count = 0
 
 
-def fork() -> int:
-    """A fork that duplicates no buffered output, and keeps the state that Python would reseed."""
+def heavy_modules() -> tuple[str, ...]:
+    return tuple(sorted(HEAVY & sys.modules.keys()))
+
+
+def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()  # type: ignore[union-attr]
     process_tree.flush_c_streams()
+
+
+def fork() -> int:
+    """A fork that duplicates no buffered output, and keeps the state that Python would reseed."""
+    flush_output()
     state = random.getstate()
     with warnings.catch_warnings():
         # Python warns about threads that the caller is about to look for.
@@ -75,6 +87,16 @@ def fork_if_alone(idle_threads: int = 0) -> int | None:
     os.close(reader)
     os.close(writer)
     return pid if alone else None
+
+
+def can_fork() -> bool:
+    """Whether no native thread would outlive a fork, which only a trial shows."""
+    if (pid := fork_if_alone()) == 0:
+        os._exit(0)
+    if pid:
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(pid, 0)
+    return pid is not None
 
 
 def leave_template(address: str, kind: TemplateKind, idle_threads: int) -> Job | str | None:
@@ -140,6 +162,10 @@ def serve(link: Link) -> Job:
 
 
 FileId = tuple[int, int]
+_TRUSTED = sys.stdlib_module_names | {"execnet", "pytest_gpuflaky"}
+_ASKS_FOR_ITS_PROCESS = re.compile(
+    rb"getpp?id|current_process|\bProcess\(\)|/proc/self|get_native_id|register_at_fork"
+)
 _HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 
 
@@ -194,3 +220,22 @@ def fork_hazard(shared_files: Collection[FileId], idle_threads: int = 0) -> str 
         if identity not in shared_files and name not in _HARMLESS_DEVICES:
             return f"{name} is open"
     return None
+
+
+def module_that_knows_the_pid(root: Path) -> str | None:
+    """Such code would find itself in another process after a fork, and may take that for a worker."""
+    pid = os.getpid()
+    for name, module in list(sys.modules.items()):
+        if type(module) is not ModuleType or name.partition(".")[0] in _TRUSTED:
+            continue
+        contents = vars(module)
+        if any(
+            type(value) is int and value == pid and "pid" in key.lower() for key, value in contents.items()
+        ):
+            return name
+        file = contents.get("__file__")
+        if isinstance(file, str) and file.endswith(".py") and project_path(file, root):
+            with contextlib.suppress(OSError):
+                if _ASKS_FOR_ITS_PROCESS.search(Path(file).read_bytes()):
+                    return name
+    return next((name for name, value in os.environ.items() if value == str(pid)), None)

@@ -74,6 +74,8 @@ class Plan:
     worker: Worker | None = None
     journal_copy: str | None = None
     """Where to leave the journal, for a program that called `pytest.main()`."""
+    apart_from_caller: bool = False
+    """Whether the test processes lack that program's memory."""
 
 
 class SelectedTest(NamedTuple):

@@ -30,6 +30,7 @@ class Workspace:
         self.stacks = self.folder / "stacks"
         self.captures = (*self.start_up, self.stdout, self.stderr)
         self._held: dict[Path, int] = {}
+        self._own: list[int] = []
 
     @classmethod
     def create(cls) -> "Workspace":
@@ -50,7 +51,8 @@ class Workspace:
 
         with contextlib.suppress(OSError):
             # Locked before it gets the name that other runs look for.
-            fcntl.flock(os.open(self.folder / "new", os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_EX)
+            self._own.append(os.open(self.folder / "new", os.O_CREAT | os.O_RDWR, 0o600))
+            fcntl.flock(self._own[-1], fcntl.LOCK_EX)
             (self.folder / "new").rename(self.folder / "lock")
         for other in self.folder.parent.glob(_PREFIX + "*"):
             with contextlib.suppress(OSError):
@@ -67,7 +69,8 @@ class Workspace:
 
     def hold_all(self) -> None:
         for path in (self.journal, self.status, self.selection, self.stacks, *self.captures):
-            self.hold(path, os.open(path, os.O_RDONLY | os.O_CREAT, 0o600))
+            self._own.append(descriptor := os.open(path, os.O_RDONLY | os.O_CREAT, 0o600))
+            self.hold(path, descriptor)
 
     def hold(self, path: Path, descriptor: int) -> None:
         """Keep a file within reach of `mend`."""
@@ -105,4 +108,8 @@ class Workspace:
         return stream.is_symlink() and os.readlink(stream).endswith(("/fd/1", "/fd/2"))
 
     def remove(self) -> None:
+        self._held.clear()
+        while self._own:
+            with contextlib.suppress(OSError):
+                os.close(self._own.pop())
         shutil.rmtree(self.folder, ignore_errors=True)

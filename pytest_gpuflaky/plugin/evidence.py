@@ -269,6 +269,10 @@ def is_subtest(report: pytest.TestReport) -> bool:
     return type(report).__name__.lower() == "subtestreport"
 
 
+def shown_as(report: pytest.TestReport) -> tuple[str, str]:
+    return "subtest" if is_subtest(report) else str(report.when), report.outcome
+
+
 def _fault(reason: str) -> GpuError:
     from pytest_gpuflaky.errors.model import GpuError
     from pytest_gpuflaky.records.signatures import text_signature

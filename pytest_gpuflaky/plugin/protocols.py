@@ -9,7 +9,7 @@ from pytest_gpuflaky.compat import pytest_private
 from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest, Role, SelectedTest, never_ran
 from pytest_gpuflaky.ipc.status import Phase
 from pytest_gpuflaky.plugin import outcomes
-from pytest_gpuflaky.plugin.evidence import AttemptEvidence, is_subtest
+from pytest_gpuflaky.plugin.evidence import AttemptEvidence, shown_as
 from pytest_gpuflaky.plugin.observing import ObservingProcess, own_imports
 from pytest_gpuflaky.plugin.watcher import Watcher
 
@@ -157,7 +157,7 @@ class Protocols:
         for report in reports:
             if report.nodeid != item.nodeid:  # An id that differs from process to process.
                 pytest_private.rename(report, item)
-            key = ("subtest" if is_subtest(report) else str(report.when), report.outcome)
+            key = shown_as(report)
             shown[key] -= 1
             if shown[key] >= 0:
                 with self._process.console.muted():

@@ -18,7 +18,7 @@ from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest, Role
 from pytest_gpuflaky.ipc.status import Phase
 from pytest_gpuflaky.ladder import Judgement, Stop, judge, refusal
 from pytest_gpuflaky.plugin import outcomes
-from pytest_gpuflaky.plugin.evidence import AttemptEvidence, is_subtest
+from pytest_gpuflaky.plugin.evidence import AttemptEvidence, shown_as
 from pytest_gpuflaky.plugin.markers import RuleBook
 from pytest_gpuflaky.plugin.observing import ObservingProcess, halt, own_imports
 from pytest_gpuflaky.plugin.packing import PackedWarning, pack
@@ -313,9 +313,7 @@ class Watcher:
         return why_no_gpu(os.environ)
 
     def _shown_so_far(self) -> tuple[tuple[str, str], ...]:
-        return tuple(
-            ("subtest" if is_subtest(each) else str(each.when), each.outcome) for each in self._logged
-        )
+        return tuple(map(shown_as, self._logged))
 
     def _conclude_here(self, evidence: AttemptEvidence, report: pytest.TestReport) -> None:
         process, policy = self._process, evidence.rules.policy

@@ -18,7 +18,6 @@ import pytest
 from pytest_gpuflaky.compat import pytest_private
 from pytest_gpuflaky.gpu.ranks import current_rank
 from pytest_gpuflaky.ipc import forking, process_tree
-from pytest_gpuflaky.ipc.forking import HEAVY
 from pytest_gpuflaky.ipc.messages import JOB_VARIABLE, Job, Plan, TemplateKind, fetch_job
 from pytest_gpuflaky.ipc.workspace import Workspace
 from pytest_gpuflaky.options import OPTIONS, RUN_VARIABLES
@@ -59,13 +58,15 @@ class Activation:
         self._rank: RankSession | None = None
         self._host: Any = None
         self._obstacle: str | None = None
+        self._detail = ""
 
     def before_conftests(self, arguments: list[str]) -> None:
         options = self._config.known_args_namespace
         if JOB_VARIABLE in os.environ:
             job = fetch_job()
             del os.environ[JOB_VARIABLE]
-            random.setstate(job.plan.random_state)
+            if job.plan.random_state is not None:
+                random.setstate(job.plan.random_state)
             self._take(job)
         elif not os.environ.keys().isdisjoint(RUN_VARIABLES):
             self._join(options)
@@ -130,23 +131,50 @@ class Activation:
             settings, [sys.executable, *sys.orig_argv[1:]], self._environ, folder, verbose=verbose
         )
         if entry == "host":
-            arguments = pytest_main.host_arguments(self._config)
-            plan = replace(plan, command=pytest_main.host_command(), arguments=arguments)
-            self._host = pytest_main.PytestMainCaller(self._config, plan, workspace)
+            self._stay_with_caller(plan, workspace, late)
         else:
             self._take(self._become_front(plan, workspace, late))
+
+    def _stay_with_caller(self, plan: Plan, workspace: Workspace, late: bool) -> None:
+        from pytest_gpuflaky.startup import pytest_main
+        from pytest_gpuflaky.testprocess.in_caller import CallerProcess
+
+        config, settings = self._config, plan.settings
+        plan = replace(plan, command=pytest_main.host_command(), arguments=pytest_main.host_arguments(config))
+        hazard = (
+            "--gpuflaky-mode is restart" if settings.mode == "restart" else self._fork_hazard(settings, late)
+        )
+        if late and (pytest_main.listeners(config) or pytest_main.is_redirected()):
+            hazard = hazard or "a conftest switched the plugin on"
+        hazard = hazard or (None if forking.can_fork() else forking.THREADS_HAZARD)
+        go_on = self._go_on if late and hazard is None else None
+        caller = pytest_main.PytestMainCaller(config, plan, workspace, hazard, go_on)
+        if hazard is None or settings.mode == "restart" or settings.timeout:
+            self._host = caller
+        else:
+            self._process = CallerProcess(config, plan, workspace)
+            self._detail = f"in the caller of pytest.main() until an incident, since {hazard}"
+            caller.run_after_incident(self._process.console)
+
+    def _go_on(self, job: Job) -> int:
+        self._host = None
+        self._take(job)
+        return int(self._config.hook.pytest_cmdline_main(config=self._config))
 
     def _become_front(self, plan: Plan, workspace: Workspace, late: bool) -> Job:
         """Returns only in a test process."""
         hazard = self._fork_hazard(plan.settings, late)
         if hazard is None:
             decided = late and self._conftest_mentions_blocking()
-            imported = tuple(sorted(HEAVY & sys.modules.keys()))
             # A conftest may have seeded the generator, which must then not be seeded anew.
             forked = replace(plan, random_state=None) if late else plan
-            kind = TemplateKind(imported, False if decided else None)
-            if job := front.split(forked, workspace, kind, _import_the_rest):
-                return job
+            kind = TemplateKind(forking.heavy_modules(), False if decided else None)
+            result = front.split(forked, workspace, kind, _import_the_rest)
+            if isinstance(result, Job):
+                return result
+            if result is not None:
+                # Exit handlers belong to the last test process, which has the results.
+                os._exit(result())
         if late and plan.settings.start == "auto" and process_tree.AVAILABLE:
             plan.notices.append(Notice(_HINT.format(hazard or "native threads are running"), "info"))
         pytest_private.clean_up(self._config)
@@ -158,6 +186,8 @@ class Activation:
             return "warm starts are off"
         if not process_tree.AVAILABLE or not os.path.isdir("/proc/self/fd"):
             return "this system cannot show that a fork is safe"
+        if late and (module := forking.module_that_knows_the_pid(self._config.rootpath)):
+            return f"{module} may have noted which process it is in"
         return forking.fork_hazard(
             {
                 *forking.inherited_files(),
@@ -196,7 +226,8 @@ class Activation:
         if supervised is not None:
             handover = SessionHandover(supervised, run, self._warm)
             config.pluginmanager.register(handover, "gpuflaky-handover")
-            if supervised.job.plan.journal_copy:
+            run.detail = self._detail
+            if supervised.job.plan.apart_from_caller:
                 run.detail = "the tests do not share memory with the caller of pytest.main()"
         run.register()
         if self._rank is not None:

@@ -1,4 +1,8 @@
-"""`pytest.main()`: the caller keeps its pid and threads, and the tests run in new processes."""
+"""`pytest.main()`: the caller keeps its pid and threads, however many processes the run takes.
+
+The tests run in a fork where that is safe. Otherwise they run in the caller until an incident, and then in
+spawned processes, which lack its memory.
+"""
 
 import codecs
 import contextlib
@@ -8,25 +12,36 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Generator, Iterator
+import traceback
+from collections.abc import Callable, Generator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO, NoReturn, TextIO
+from typing import NoReturn, TextIO
 
 import pytest
 
 from pytest_gpuflaky.compat import other_plugins, pytest_private
+from pytest_gpuflaky.ipc import forking
 from pytest_gpuflaky.ipc.journal import JournalReader
 from pytest_gpuflaky.ipc.link import in_background
-from pytest_gpuflaky.ipc.messages import Plan, fetch_job
+from pytest_gpuflaky.ipc.messages import JOB_VARIABLE, Job, Plan, TemplateKind, fetch_job
 from pytest_gpuflaky.ipc.workspace import Workspace
 from pytest_gpuflaky.plugin.packing import unpack
-from pytest_gpuflaky.supervisor.front import attend, entry_command, spawn_supervisor
+from pytest_gpuflaky.records.model import Notice
+from pytest_gpuflaky.supervisor.front import attend, entry_command, spawn_supervisor, split
 from pytest_gpuflaky.testprocess import report_replay
+from pytest_gpuflaky.testprocess.in_caller import HandedOver
 
 _COPY_SECONDS = 0.05
 # All that a session needs when it only replays: the listeners may read the terminal reporter's `stats`.
 _ESSENTIAL_PLUGINS = ("fixtures", "main", "mark", "pytestconfig", "runner", "terminal")
+# Of a session that has begun: its reporter, and those that put back what they changed in the caller.
+_SESSION_PLUGINS = ("assertion", "faulthandler", "logging-plugin", "session", "terminalreporter")
+_LACKING = (
+    "The new processes lack the memory of the program that called pytest.main(), since {}. Move what the "
+    "tests need to conftest.py, or start the program with `gpuflaky run`."
+)
 _LISTENING_HOOKS = (
     "pytest_runtest_logfinish",
     "pytest_runtest_logreport",
@@ -41,11 +56,10 @@ _LISTENING_HOOKS = (
 
 def bound_to_host(config: pytest.Config) -> str | None:
     """Why the tests cannot leave this process: a plugin object that does more than listen cannot follow."""
-    for plugin in config.invocation_params.plugins or ():
-        if not isinstance(plugin, str) and not pytest_private.is_importable_plugin(plugin):
-            acts = (name.startswith("pytest_") and name not in _LISTENING_HOOKS for name in dir(plugin))
-            if any(acts) or pytest_private.has_fixtures(plugin):
-                return f"pytest.main() was given a {type(plugin).__name__} object, which acts on the tests"
+    for plugin in listeners(config):
+        acts = (name.startswith("pytest_") and name not in _LISTENING_HOOKS for name in dir(plugin))
+        if any(acts) or pytest_private.has_fixtures(plugin):
+            return f"pytest.main() was given a {type(plugin).__name__} object, which acts on the tests"
     return None
 
 
@@ -63,38 +77,77 @@ def host_arguments(config: pytest.Config) -> object:
     return list(map(str, config.invocation_params.args)), plugins, list(sys.path), list(sys.argv)
 
 
-def main() -> None:
+def main() -> NoReturn:
     (arguments, plugins, sys.path[:], sys.argv[:]), measurement = fetch_job().plan.arguments
     with other_plugins.measuring(measurement):
         sys.exit(pytest.main(arguments, plugins))
 
 
-class PytestMainCaller:
-    """Runs in the caller's process, and replays the run to the plugin objects that the caller gave."""
+def listeners(config: pytest.Config) -> list[object]:
+    given = config.invocation_params.plugins or ()
+    return [
+        each for each in given if not isinstance(each, str) and not pytest_private.is_importable_plugin(each)
+    ]
 
-    def __init__(self, config: pytest.Config, plan: Plan, workspace: Workspace) -> None:
+
+def is_redirected() -> bool:
+    return sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__
+
+
+class PytestMainCaller:
+    """Runs in the caller's process, and replays the run to the plugin objects that the caller gave.
+
+    `hazard` says why the tests cannot run in a fork. `go_on` takes a job in a fork that already has the
+    conftests, and runs the rest of this pytest.
+    """
+
+    def __init__(
+        self,
+        config: pytest.Config,
+        plan: Plan,
+        workspace: Workspace,
+        hazard: str | None,
+        go_on: Callable[[Job], int] | None = None,
+    ) -> None:
         self._config, self._plan, self._workspace = config, plan, workspace
+        self._hazard, self._go_on = hazard, go_on
         self._console = pytest_private.Console(config)
-        given = config.invocation_params.plugins or ()
-        self._listeners = [
-            p for p in given if not isinstance(p, str) and not pytest_private.is_importable_plugin(p)
-        ]
+        self._listeners = listeners(config)
 
     def run(self) -> int | None:
         """Returns None if pytest is to go on, into a session that only the listeners hear."""
-        other_plugins.stop_pytest_cov(self._config)
-        pytest_private.stop_capturing(self._config)
         if not self._listeners:
             return self._run_tests(None)
+        self._dismiss_plugins()
+        self._config.add_cleanup(self._workspace.remove)  # A listener may end the session before the tests.
+        self._config.pluginmanager.register(self)
+        return None
+
+    def run_after_incident(self, console: pytest_private.Console) -> None:
+        """The tests run here first."""
+        self._console = console
+        self._config.pluginmanager.register(_AfterIncident(self._take_over), "gpuflaky-caller")
+
+    def _take_over(self, session: pytest.Session, handed: HandedOver) -> NoReturn:
+        self._console.mute()
+        self._dismiss_plugins()
+        self._config.pluginmanager.register(self)
+        self._plan.notices.append(Notice(_LACKING.format(self._hazard)))
+        _end_session(self._run_tests(session, handed))
+
+    def _dismiss_plugins(self) -> None:
+        self._stand_aside()
         manager = self._config.pluginmanager
         kept = [manager, *self._listeners, *map(manager.get_plugin, _ESSENTIAL_PLUGINS)]
+        kept += map(manager.get_plugin, _SESSION_PLUGINS) if manager.has_plugin("session") else ()
         for plugin in manager.get_plugins():
             if plugin is not None and not any(plugin is each for each in kept):
                 manager.unregister(plugin)
         self._config.option.durations = None
-        self._config.add_cleanup(self._workspace.remove)  # A listener may end the session before the tests.
-        manager.register(self)
-        return None
+
+    def _stand_aside(self) -> None:
+        other_plugins.stop_pytest_cov(self._config)
+        pytest_private.stop_capturing(self._config)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_sessionstart(self) -> Generator[None]:
@@ -108,10 +161,7 @@ class PytestMainCaller:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> NoReturn:
-        status = self._run_tests(session)
-        pytest.exit(
-            "The tests ran in other processes", next((c for c in pytest.ExitCode if c == status), status)
-        )
+        _end_session(self._run_tests(session))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_internalerror(self) -> None:
@@ -126,61 +176,127 @@ class PytestMainCaller:
         finally:
             self._console.mute()
 
-    def _run_tests(self, listening: pytest.Session | None) -> int:
+    def _run_tests(self, listening: pytest.Session | None, handed: HandedOver | None = None) -> int:
+        if listening is None and self._go_on is None:
+            self._stand_aside()
         with tempfile.TemporaryDirectory(prefix="gpuflaky-", ignore_cleanup_errors=True) as name:
             folder = Path(name)
             journal, coverage = folder / "journal", folder / "coverage"
+            measurement = other_plugins.measurement_into(coverage)
             plan = replace(
-                self._plan,
-                arguments=(self._plan.arguments, other_plugins.measurement_into(coverage)),
-                journal_copy=str(journal),
+                self._plan, arguments=(self._plan.arguments, measurement), journal_copy=str(journal)
             )
             with (
-                _leading_to(sys.stdout, sys.__stdout__, folder / "stdout") as stdout,
-                _leading_to(sys.stderr, sys.__stderr__, folder / "stderr") as stderr,
+                _Outlet(sys.stdout, sys.__stdout__, folder / "stdout") as stdout,
+                _Outlet(sys.stderr, sys.__stderr__, folder / "stderr") as stderr,
             ):
-                link, process = spawn_supervisor(plan, self._workspace, stdout, stderr)
-                status = attend(link, process.wait, self._workspace)
+                see_through = self._fork(plan, stdout.inlet, stderr.inlet) if self._hazard is None else None
+                if see_through is None:
+                    plan = replace(plan, apart_from_caller=True)
+                    link, process = spawn_supervisor(plan, self._workspace, stdout.inlet, stderr.inlet)
+                    see_through = partial(attend, link, process.wait, self._workspace)
+                if self._go_on is not None:
+                    self._stand_aside()
+                stdout.follow()
+                stderr.follow()
+                status = see_through()
             if coverage.exists():
                 other_plugins.merge_coverage([coverage])
-            if listening is not None and journal.exists():
-                _replay(listening, journal)
+            if listening is not None and self._listeners and journal.exists():
+                _replay(listening, journal, handed)
         return status
 
+    def _fork(self, plan: Plan, *inlets: int | None) -> Callable[[], int] | None:
+        def use_inlets() -> None:
+            for standard, inlet in enumerate(inlets, start=1):
+                if inlet is not None:
+                    os.dup2(inlet, standard)
+            sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
 
-def _replay(session: pytest.Session, journal: Path) -> None:
+        # The caller may have seeded the generator, which must then not be seeded anew.
+        plan = replace(plan, random_state=None)
+        kind = TemplateKind(forking.heavy_modules(), None)
+        result = split(plan, self._workspace, kind, lambda: None, use_inlets)
+        return self._run_in_fork(result) if isinstance(result, Job) else result
+
+    def _run_in_fork(self, job: Job) -> NoReturn:
+        """The caller's own code must not run on here."""
+        status: object = pytest.ExitCode.INTERNAL_ERROR
+        try:
+            with other_plugins.own_exit_handlers():
+                status = self._run_pytest(job)
+        except SystemExit as leaving:
+            status = leaving.code or 0
+        except pytest.UsageError as error:
+            print(*(f"ERROR: {text}\n" for text in error.args), sep="\n", file=sys.stderr)
+            status = pytest.ExitCode.USAGE_ERROR
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            forking.flush_output()
+            os._exit(status if isinstance(status, int) else 1)
+
+    def _run_pytest(self, job: Job) -> int:
+        if self._go_on is not None:
+            return self._go_on(job)
+        other_plugins.stop_measuring()
+        pytest_private.stop_rewriting(self._config)
+        os.environ[JOB_VARIABLE] = job.address
+        main()
+
+
+class _AfterIncident:
+    def __init__(self, take_over: Callable[[pytest.Session, HandedOver], NoReturn]) -> None:
+        self._take_over = take_over
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        """Out here, other plugins have ended what they do around a test, such as a time-out."""
+        try:
+            return (yield)
+        except HandedOver as handed:
+            self._take_over(session, handed)
+
+
+def _end_session(status: int) -> NoReturn:
+    pytest.exit("The tests ran in other processes", next((c for c in pytest.ExitCode if c == status), status))
+
+
+def _replay(session: pytest.Session, journal: Path, handed: HandedOver | None) -> None:
+    if handed is not None:
+        report_replay.replay_all(session, journal, handed.journal_bytes, handed.shown)
+        return
     reader = JournalReader(journal)
-    reader.catch_up(last_test=-1)
+    reader.catch_up()
     for report in unpack(reader.state.collection_reports)[0]:
         session.config.hook.pytest_collectreport(report=report)
-    report_replay.replay_all(session, journal)
+    report_replay.replay_all(session, journal, 0, ())
 
 
-@contextlib.contextmanager
-def _leading_to(stream: TextIO, standard: TextIO | None, path: Path) -> Iterator[int | None]:
-    """A descriptor whose output reaches `stream`, or None if the inherited one does.
+class _Outlet(contextlib.ExitStack):
+    """`inlet` is a descriptor whose output reaches `stream`, or None if the inherited one does.
 
     It is a file and not a pipe, whose end would never come while a test's daemon held it.
     """
-    stream.flush()
-    if stream is standard:
-        yield None
-        return
-    ended = threading.Event()
-    with path.open("ab") as inlet, path.open("rb", buffering=0) as outlet:
-        copier = in_background(_follow, outlet, stream, ended)
-        try:
-            yield inlet.fileno()
-        finally:
-            ended.set()
-            copier.join()
 
+    def __init__(self, stream: TextIO, standard: TextIO | None, path: Path) -> None:
+        super().__init__()
+        stream.flush()
+        self._stream, self._path, self._ended = stream, path, threading.Event()
+        self.inlet = None if stream is standard else self.enter_context(path.open("ab")).fileno()
 
-def _follow(source: BinaryIO, stream: TextIO, ended: threading.Event) -> None:
-    decoder = codecs.getincrementaldecoder(locale.getpreferredencoding(False))("replace")
-    last = False
-    while not last:
-        last = ended.wait(_COPY_SECONDS)
-        if text := decoder.decode(source.read(), final=last):
-            stream.write(text)
-            stream.flush()
+    def follow(self) -> None:
+        """Call this after the fork, which a thread would rule out."""
+        if self.inlet is not None:
+            self.callback(in_background(self._copy).join)
+            self.callback(self._ended.set)
+
+    def _copy(self) -> None:
+        decoder = codecs.getincrementaldecoder(locale.getpreferredencoding(False))("replace")
+        last = False
+        with self._path.open("rb", buffering=0) as source:
+            while not last:
+                last = self._ended.wait(_COPY_SECONDS)
+                if text := decoder.decode(source.read(), final=last):
+                    self._stream.write(text)
+                    self._stream.flush()

@@ -35,26 +35,39 @@ def occupy_standard_descriptors() -> None:
 
 
 def split(
-    plan: Plan, workspace: Workspace, kind: TemplateKind, meanwhile: Callable[[], object]
-) -> Job | None:
-    """Fork the supervisor. Returns a job in each test process, or None here if a fork proves unsafe.
+    plan: Plan,
+    workspace: Workspace,
+    kind: TemplateKind,
+    meanwhile: Callable[[], object],
+    prepare: Callable[[], object] = lambda: None,
+) -> Job | Callable[[], int] | None:
+    """Fork the supervisor. Returns a job in each test process. Here, it returns a function that sees the
+    run through, or None if a fork proves unsafe.
 
-    The first template calls `meanwhile` while the supervisor starts up.
+    The supervisor calls `prepare` first. The first template calls `meanwhile` while the supervisor starts up.
     """
     ours, theirs = Link.pair()
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED_SIGNALS)
     supervisor = forking.fork_if_alone()
-    if supervisor is None:
-        ours.close()
-        theirs.close()
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        return None
+
+    def see_through() -> int:
+        try:
+            return attend(
+                ours, lambda: os.waitstatus_to_exitcode(os.waitpid(supervisor or 0, 0)[1]), workspace
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
     if supervisor:
         theirs.close()
-        # Nothing may run here at exit: it would run again, with the tests' results, in a test process.
-        os._exit(attend(ours, lambda: os.waitstatus_to_exitcode(os.waitpid(supervisor, 0)[1]), workspace))
+        return see_through
     ours.close()
-    job = _become_supervisor(plan, workspace, theirs, kind, meanwhile)
+    if supervisor is None:
+        theirs.close()
+        job = None
+    else:
+        prepare()
+        job = _become_supervisor(plan, workspace, theirs, kind, meanwhile)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return job
 

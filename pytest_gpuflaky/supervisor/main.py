@@ -63,6 +63,7 @@ class Supervisor:
         runner, task = self._runner, None
         # Where the caller of pytest.main() was the first test process, it has handed over already.
         end = End(0, False, None, 0, 0) if runner.status.phase == Phase.LEAVING else None
+        runner.services.prepare()
         while True:
             end = end or runner.run(task, self._retrying.deadlines())
             if self._ended_the_run(end, first=task is None):

@@ -66,7 +66,6 @@ class Runner:
         first = task is None
         if self._job is None:
             self._listener.serve(self._greet)
-        self.services.prepare()
         if not first:
             self.services.memory.wait_for_room()
         self._job = job = Job(
@@ -156,7 +155,8 @@ class Runner:
     def last_result(self, end: End, is_retry: bool) -> AttemptResult:
         """What the process that has just ended showed about the test that it was running."""
         result = result_of(self.journal, self.status, end, lambda: self.death(end), self.plan.settings.root)
-        if result.attempt.error is not None or result.attempt.ending != "finished":
+        # The caller of pytest.main() has examined the card itself, before there was a supervisor.
+        if self._job and (result.attempt.error is not None or result.attempt.ending != "finished"):
             result = result._replace(attempt=self.services.examine(result.attempt, result.cards))
         if (
             result.attempt.ending == "crashed"
@@ -197,11 +197,15 @@ class Runner:
         return never_ran(f"its process {death.headline} while starting", death.details)
 
     def _note_start(self, job: Job, how: str) -> None:
-        text = f"{'Processes with blocking launches' if job.blocking else 'New processes'} start {how}."
-        if (self.plan.verbose or how.startswith("cold")) and Notice(
-            text, "info"
-        ) not in self.services.notices:
-            self.services.notices.append(Notice(text, "info"))
+        general, blocking = (
+            Notice(f"{which} start {how}.", "info")
+            for which in ("New processes", "Processes with blocking launches")
+        )
+        notices, notice = self.services.notices, blocking if job.blocking else general
+        if (self.plan.verbose or how.startswith("cold")) and notice not in notices:
+            notices.append(notice)
+        if how.startswith("cold") and general in notices and blocking in notices:
+            notices.remove(blocking)
 
     def _greet(self, link: Link, role: str, *details: Any) -> None:
         if role == "test":
@@ -235,7 +239,7 @@ class Services:
 
     def prepare(self) -> None:
         """Runs beside the first process's collection, so a healthy run does not wait for it."""
-        self._preparation = self._preparation or in_background(self._prepare)
+        self._preparation = in_background(self._prepare)
 
     def _prepare(self) -> None:
         try:

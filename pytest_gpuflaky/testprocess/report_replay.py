@@ -8,6 +8,7 @@ import pytest
 
 from pytest_gpuflaky.compat import pytest_private
 from pytest_gpuflaky.ipc.journal import Kind, entries, payload_at
+from pytest_gpuflaky.plugin.evidence import shown_as
 from pytest_gpuflaky.plugin.packing import unpack
 
 
@@ -42,16 +43,24 @@ class ReportReplay:
         return {id(results): len(results) for results in self._ordered()}
 
 
-def replay_all(session: pytest.Session, journal: Path) -> None:
-    session.testscollected = _replay(
-        session, journal, journal.stat().st_size, session.config.hook.pytest_runtest_logreport
-    )
+def replay_all(session: pytest.Session, journal: Path, start: int, heard: Sequence[tuple[str, str]]) -> None:
+    """The tests from that offset on. `heard` is what the reporters know of the first, as `shown` has it."""
+    log = session.config.hook.pytest_runtest_logreport
+    count = _replay(session, journal, journal.stat().st_size, log, start, list(heard))
+    session.testscollected = session.testscollected or count
 
 
-def _replay(session: pytest.Session, journal: Path, size: int, log_failure: Callable[..., object]) -> int:
+def _replay(
+    session: pytest.Session,
+    journal: Path,
+    size: int,
+    log_failure: Callable[..., object],
+    start: int = 0,
+    heard: list[tuple[str, str]] | None = None,
+) -> int:
     hook, count = session.config.hook, 0
     with journal.open("rb") as file:
-        for entry in entries(file):
+        for entry in entries(file, start):
             if entry.end > size:
                 break
             if entry.kind not in (Kind.DONE, Kind.FAILED):
@@ -61,9 +70,14 @@ def _replay(session: pytest.Session, journal: Path, size: int, log_failure: Call
                 continue
             count += 1
             test = {"nodeid": reports[0].nodeid, "location": reports[0].location}
-            hook.pytest_runtest_logstart(**test)
+            if not heard:
+                hook.pytest_runtest_logstart(**test)
             for report in reports:
-                (log_failure if report.failed else hook.pytest_runtest_logreport)(report=report)
+                if heard and (key := shown_as(report)) in heard:
+                    heard.remove(key)
+                else:
+                    (log_failure if report.failed else hook.pytest_runtest_logreport)(report=report)
+            heard = None
             hook.pytest_runtest_logfinish(**test)
             for warning in recorded:
                 warning.announce(hook, "runtest", test["nodeid"])

@@ -22,7 +22,7 @@ class Schedule:
         self._whole: list[pytest.Item] = []
         self._looped: list[pytest.Item] | None = None
         """What pytest's loop goes through in a successor."""
-        self._begun = 0
+        self._begun = self._due = 0
         self._added_before: list[tuple[str, int]] = []
 
     def plan(self, items: Sequence[pytest.Item], to_run: Sequence[int]) -> None:
@@ -41,6 +41,7 @@ class Schedule:
         first = len(self.items) - len(added)
         self._added_before = [(test.nodeid, first + offset) for offset, test in enumerate(added)]
         self._looped = None if to_run is None else [self.items[position] for position in to_run]
+        self._due = len(to_run or ())
 
     def show_remaining(self) -> None:
         if self._session is not None and self._looped is not None:
@@ -52,7 +53,8 @@ class Schedule:
 
     @property
     def left_out(self) -> int:
-        return len(self._looped or ()) - self._begun
+        """By a hook that changed the list of a successor's loop."""
+        return self._due - self._begun
 
     def begin(self, item: pytest.Item) -> int:
         """Returns its position, or -1 for a test that nobody has listed."""
@@ -90,7 +92,7 @@ class Schedule:
             for item in session.items:
                 left[id(item)] -= 1
                 kept += [item] * (left[id(item)] >= 0)
-            self._looped[:] = kept
+            self._looped[:], self._due = kept, len(kept)
 
     def _recognise(self, item: pytest.Item, listed: list[pytest.Item]) -> bool:
         """Put an item in the place of its stand-in."""

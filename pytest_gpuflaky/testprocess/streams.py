@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import pytest
 
 from pytest_gpuflaky.compat import pytest_private
+from pytest_gpuflaky.ipc.forking import FileId, file_id
 from pytest_gpuflaky.ipc.workspace import Workspace
 
 _SEARCHED_DESCRIPTORS = 256
@@ -17,7 +18,7 @@ class Streams:
     def __init__(self, config: pytest.Config, workspace: Workspace) -> None:
         self._config, self._workspace = config, workspace
         self._hushed: list[tuple[int, int]] = []
-        self._teed: dict[int, int] = {}
+        self._teed: dict[int, tuple[int, FileId]] = {}
 
     @property
     def descriptors(self) -> list[int]:
@@ -67,16 +68,18 @@ class Streams:
         self.flush()
         for standard, path in inlets.items():
             tee = os.open(path, os.O_WRONLY | os.O_NOCTTY)
-            self._teed[standard] = self._replace_real(standard, tee)
+            real = self._replace_real(standard, tee)
+            self._teed[standard] = real, file_id(real)
             os.close(tee)
 
     def stop_teeing(self) -> None:
         self.flush()
         while self._teed:
-            standard, real = self._teed.popitem()
+            standard, (real, identity) = self._teed.popitem()
             with contextlib.suppress(OSError):
-                os.close(self._replace_real(standard, real))
-                os.close(real)
+                if file_id(real) == identity:  # A test may have closed it, and the tee then stays.
+                    os.close(self._replace_real(standard, real))
+                    os.close(real)
 
     @contextlib.contextmanager
     def silenced(self, inlets: dict[int, str]) -> Iterator[None]:

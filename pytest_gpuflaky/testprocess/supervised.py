@@ -62,7 +62,6 @@ class SupervisedProcess(ObservingProcess):
             if os.environ.get(name) == job.plan.environ[name]:
                 os.environ.pop(name) if value is None else os.environ.update({name: value})
         super().__init__(config, job.plan.settings, job.plan.environ)
-        SupervisedProcess.current = self
         self.random_state = random.getstate()
         self._link: Link | None = None
         self._journal: JournalWriter | None = None
@@ -82,6 +81,7 @@ class SupervisedProcess(ObservingProcess):
         self._variables: object = None
         self._secrets = {pair for pair in self.environ.items() if looks_secret(pair[0])}
         self._census: CardCensus | None = None
+        self._began_with_cuda = bool(cards_seen())
         self._real_files: dict[str, str] = {}
         self.workspace = Workspace(job.workspace)
         self.streams = Streams(config, self.workspace)
@@ -123,6 +123,7 @@ class SupervisedProcess(ObservingProcess):
         self.capture_where_known()
 
     def _attach(self) -> None:
+        SupervisedProcess.current = self
         if process_tree.AVAILABLE and self.settings.start != "spawn":
             process_tree.die_with_parent()
         self._journal = JournalWriter(self.workspace.journal)
@@ -176,8 +177,9 @@ class SupervisedProcess(ObservingProcess):
         status.retrying = self.role is Role.RETRY
         self._census = CardCensus(state.cards, state.cards_in_collection)
         if self.role is Role.FIRST and (cards := cards_seen()):
-            self.carry(RunState(cards=cards, cards_in_collection=cards))
+            self.carry(RunState(cards=cards, cards_in_collection=0 if self._began_with_cuda else cards))
         self._listen()
+        self._has_had_children()  # Those before the tests do not count.
         with contextlib.suppress(OSError):
             self._free_bytes = shutil.disk_usage(self.workspace.folder).free + (
                 self._journal.size if self._journal else 0
@@ -421,7 +423,10 @@ class SupervisedProcess(ObservingProcess):
         self._end()
 
     def _end(self) -> NoReturn:
-        _end_children()
+        # Where the supervisor cannot find a process's descendants, at least its workers must not outlive it.
+        if multiprocessing := sys.modules.get("multiprocessing"):
+            for child in multiprocessing.active_children():
+                child.kill()
         # No exit handlers: those of GPU libraries abort or hang on a ruined context.
         _exit(0)
 
@@ -450,10 +455,3 @@ class SupervisedProcess(ObservingProcess):
         self.notices.append(
             Notice(f"Could not write the journal in {folder}: {why}. Free some space, or set TMPDIR.")
         )
-
-
-def _end_children() -> None:
-    """Where the supervisor cannot find a process's descendants, at least its workers must not outlive it."""
-    if multiprocessing := sys.modules.get("multiprocessing"):
-        for child in multiprocessing.active_children():
-            child.kill()

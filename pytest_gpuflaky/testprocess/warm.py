@@ -77,9 +77,7 @@ class WarmStarts:
         # A driver that is only loaded has read no variable. One that has started rules out any template.
         untouched = all(os.environ.get(name) == process.environ.get(name) for name in BLOCKING_VARIABLES)
         undecided = untouched and not process.job.blocking
-        kind = TemplateKind(
-            tuple(sorted(HEAVY & sys.modules.keys())), None if undecided else process.job.blocking
-        )
+        kind = TemplateKind(forking.heavy_modules(), None if undecided else process.job.blocking)
         if kind in process.job.templates or kind._replace(blocking=None) in process.job.templates:
             return
         if not process.restarts or process.collects_partly:

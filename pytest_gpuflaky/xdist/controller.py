@@ -35,7 +35,7 @@ class Controller:
         try:
             for number, spec in enumerate(specs):
                 if spec.popen and not spec.env:
-                    pinned_device(self._settings, number)
+                    pinned_device(self._settings, number, self._note_silence)
         except LookupError as error:
             raise pytest.UsageError(str(error)) from None
         if (
@@ -44,6 +44,9 @@ class Controller:
         ):
             signal.signal(signal.SIGTERM, _interrupt)
             self._process.config.add_cleanup(lambda: _restore(signal.SIGTERM))
+
+    def _note_silence(self, why: str) -> None:
+        self._process.notices.append(Notice(f"Workers may not be pinned to GPUs: {why}."))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:

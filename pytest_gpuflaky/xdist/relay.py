@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -48,13 +49,15 @@ def run_worker(channel: Any, arguments: tuple[Any, ...]) -> None:
     workspace.remove()
 
 
-def pinned_device(settings: Settings, worker_number: int) -> dict[str, str]:
+def pinned_device(
+    settings: Settings, worker_number: int, unanswered: Callable[[str], object] = str
+) -> dict[str, str]:
     """GPUs are counted on the worker's own machine. Raises LookupError for one that is not there."""
     if settings.devices is None:
         return {}
     from pytest_gpuflaky.gpu.cards import visible_device_ids
 
-    visible = visible_device_ids(os.environ)
+    visible = visible_device_ids(os.environ, unanswered)
     if settings.devices == "auto":
         return {"CUDA_VISIBLE_DEVICES": visible[worker_number % len(visible)]} if visible else {}
     position = settings.devices[worker_number % len(settings.devices)]

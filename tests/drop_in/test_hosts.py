@@ -9,10 +9,13 @@ HOST = """
     import pytest
 
     def state():
-        return os.getpid(), threading.enumerate(), signal.getsignal(signal.SIGINT), os.getcwd()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+        files = len(os.listdir("/proc/self/fd"))
+        return os.getpid(), threading.enumerate(), signal.getsignal(signal.SIGINT), os.getcwd(), mask, files
 
     done = threading.Event()
-    threading.Thread(target=done.wait).start()
+    if "THREAD" in os.environ:
+        threading.Thread(target=done.wait).start()
     before = state()
     try:
     {body}
@@ -22,10 +25,23 @@ HOST = """
     assert after == before, (before, after)
     print("the host goes on")
 """
+WAYS = {
+    "forked": {},
+    "in_the_caller": {"THREAD": "1"},
+    "spawned": {"THREAD": "1", "GPUFLAKY_MODE": "restart"},
+}
+
+
+@pytest.fixture(params=WAYS)
+def way(request, suite, twins):
+    """A thread makes a fork unsafe."""
+    for each in (suite, *twins):
+        each.env |= WAYS[request.param]
+    return request.param
 
 
 @pytest.fixture
-def host(twins):
+def host(twins, way):
     twins.write_tests("""
         def test_fails(): assert 0
         def test_faults(): hiccups.fault()
@@ -45,10 +61,100 @@ def host(twins):
     return run
 
 
-def test_the_header_says_that_the_tests_run_elsewhere(suite):
-    suite.write_tests("def test_it(): pass")
-    result = suite.run(sys.executable, "-c", "import pytest; pytest.main(['-p', 'pytest_gpuflaky'])")
+IN_MEMORY = """
+    import __main__
+
+    def test_sees_the_caller(): assert __main__.DEVICE == "cuda"
+    def test_faults(): gpu.flake()
+    def test_still_sees_it(): assert getattr(__main__, "DEVICE", None) == "cuda"
+
+    if __name__ == "__main__":
+        import atexit, sys
+        atexit.register(gpu.attempt, "exit")
+        DEVICE = "cuda"
+        exec(sys.argv[1])
+        status = pytest.main([__file__, "-ppytest_gpuflaky", "--gpuflaky-json=record.json", *sys.argv[2:]])
+        gpu.attempt("returned")
+        sys.exit(status)
+"""
+
+
+@pytest.mark.parametrize("arguments", [(), ("--gpuflaky-timeout=200",)])
+def test_a_safe_fork_has_the_callers_memory_in_every_process(suite, arguments):
+    suite.write_tests(IN_MEMORY)
+    result = suite.run(sys.executable, "test_it.py", "", *arguments)
+    assert (result.status, result.counts, suite.verdicts) == (0, {"passed": 3}, {"test_faults": "flaky"}), (
+        result
+    )
+    assert (suite.calls("returned"), suite.calls("exit"), "lack" in result.stdout) == (1, 1, False)
+
+
+def test_a_caller_that_has_started_cuda_runs_the_tests_until_an_incident(suite):
+    suite.write_tests(IN_MEMORY)
+    result = suite.run(sys.executable, "test_it.py", "gpu.run()", "--junitxml=junit.xml")
+    assert [outcome for *_, outcome in suite.junit_outcomes()] == ["passed", "passed", "failure"], result
+    assert (result.status, suite.verdicts, suite.calls("returned")) == (1, {"test_faults": "flaky"}, 1)
+    assert "lack the memory of the program that called pytest.main(), since CUDA has started" in result.stdout
+    assert not list(suite.temporary.glob("gpuflaky*"))
+
+
+def test_a_healthy_run_stays_in_a_caller_that_has_started_cuda(suite):
+    suite.write_tests("""
+        import __main__
+        def test_it(): __main__.SEEN.append(os.getpid())
+    """)
+    suite.write(
+        "host.py",
+        """
+        import os, pytest, simframe
+        SEEN = []
+        simframe.run()
+        assert pytest.main(["-p", "pytest_gpuflaky"]) == 0
+        assert SEEN == [os.getpid()]
+        """,
+    )
+    result = suite.run(sys.executable, "host.py")
+    assert (result.status, result.counts) == (0, {"passed": 1}), result
+    assert not list(suite.temporary.glob("gpuflaky*"))
+
+
+@pytest.mark.parametrize("argument", ["--gpuflaky-mode=restart", "--gpuflaky-timeout=200"])
+def test_a_run_that_must_survive_anything_is_spawned_and_says_so(suite, argument):
+    suite.write_tests(IN_MEMORY)
+    result = suite.run(sys.executable, "test_it.py", "gpu.run()", argument)
     assert "gpuflaky: restart mode (the tests do not share memory with the caller" in result.stdout
+    assert (result.counts, suite.verdicts) == ({"passed": 1, "failed": 2}, {"test_faults": "flaky"}), result
+
+
+def test_a_time_out_of_the_failed_test_does_not_end_the_waiting_caller(suite):
+    suite.write_tests("""
+        import threading
+        def test_faults(): gpu.flake()
+        if __name__ == "__main__":
+            gpu.run()
+            class Listener:
+                def pytest_runtest_logfinish(self):
+                    print("timers:", sum(isinstance(each, threading.Timer) for each in threading.enumerate()))
+            arguments = "-p pytest_gpuflaky -p timeout --timeout=200 --timeout-method=thread"
+            pytest.main(arguments.split(), [Listener()])
+    """)
+    result = suite.run(sys.executable, "test_it.py")
+    assert (result.counts, result.stdout.count("timers: 0")) == ({"passed": 1}, 1), result
+
+
+def test_a_conftest_switch_is_loaded_once_and_an_abort_is_contained(suite):
+    suite.write(
+        "conftest.py", "import simframe\nsimframe.attempt('conftest')\npytest_plugins = ['pytest_gpuflaky']"
+    )
+    suite.write_tests("""
+        def test_aborts(): os.abort()
+        def test_faults(): gpu.flake()
+        if __name__ == "__main__":
+            print("returned", int(pytest.main([__file__])))
+    """)
+    result = suite.run(sys.executable, "test_it.py")
+    assert (result.counts, suite.calls("conftest")) == ({"passed": 1, "failed": 1}, 1), result
+    assert result.stdout.count("returned") == result.stdout.count("returned 1") == 1
 
 
 def test_without_plugin_objects_and_called_twice(host):
@@ -88,7 +194,7 @@ def test_an_object_that_listens_hears_each_test_once(host):
     assert "(1, 3)" in result.stdout
 
 
-def test_an_object_that_listens_can_prepare_print_and_change_the_status(suite):
+def test_an_object_that_listens_can_prepare_print_and_change_the_status(suite, way):
     suite.write_tests("def test_it(): assert (os.getenv('BACKEND'), os.getenv('COLUMNS')) == ('gpu', None)")
     suite.write("test_broken.py", "import no_such_module")
     body = """
@@ -97,7 +203,7 @@ def test_an_object_that_listens_can_prepare_print_and_change_the_status(suite):
                 os.environ["BACKEND"] = "gpu"
                 os.environ.pop("COLUMNS", None)
             def pytest_sessionfinish(self, session, exitstatus):
-                print("finished with", repr(exitstatus), session.testsfailed)
+                print("\\nfinished with", repr(exitstatus), session.testsfailed)
                 session.exitstatus = 9
             def pytest_terminal_summary(self, terminalreporter):
                 terminalreporter.write_line(f"errors: {len(terminalreporter.stats['error'])}")
@@ -106,7 +212,7 @@ def test_an_object_that_listens_can_prepare_print_and_change_the_status(suite):
     suite.write("host.py", HOST.format(body=body))
     result = suite.run(sys.executable, "host.py", "--continue-on-collection-errors")
     assert (result.status, result.counts) == (0, {"passed": 1, "error": 1}), result
-    assert result.stdout.splitlines()[-4:-1] == [
+    assert [line for line in result.stdout.splitlines() if line.startswith(("fin", "errors", "ret"))] == [
         "finished with <ExitCode.TESTS_FAILED: 1> 1",
         "errors: 1",
         "returned 9",

@@ -55,7 +55,7 @@ def test_randomly_keeps_one_seed_for_the_order_and_the_data(twins):
     expected = twins.healthy.plain_pytest(*load("pytest_randomly"), "-v", seed)
     assert twins.comparable(result.stdout) == twins.comparable(expected.stdout)
     healthy, faulty = ((suite.root / "draws").read_text().splitlines() for suite in twins)
-    assert (list(dict.fromkeys(faulty)), len(faulty)) == (healthy, 12 + 2 * 2)
+    assert list(dict.fromkeys(faulty)) == healthy  # Retries and replays draw the same numbers again.
     assert seed in twins.faulty.recorded("[0]")["reproduce"]
 
 
@@ -107,7 +107,7 @@ def test_asyncio_tests_and_fixtures(twins):
         async def test_last(server): assert server is asyncio.get_running_loop()
     """)
     assert twins.assert_same_output(*load("pytest_asyncio.plugin")).counts == {"passed": 3, "failed": 1}
-    assert (twins.flaky, twins.faulty.calls("started"), twins.faulty.calls("stopped")) == (BOTH, 4, 4)
+    assert (twins.flaky, twins.faulty.calls("started"), twins.faulty.calls("stopped")) == (BOTH, 5, 5)
 
 
 def test_rerunfailures_keeps_ordinary_failures_and_leaves_gpu_errors(twins):
@@ -120,7 +120,9 @@ def test_rerunfailures_keeps_ordinary_failures_and_leaves_gpu_errors(twins):
         def test_fails(): gpu.attempt("fails"); assert 0
         def test_theirs_later(): assert gpu.attempt("later") > 1
     """)
-    result = twins.pytest(*load("pytest_rerunfailures"), "--reruns=2", "--junitxml=junit.xml")
+    result = twins.pytest(
+        *load("pytest_rerunfailures"), "--reruns=2", "--junitxml=junit.xml", env={"GPUFLAKY_REPLAY": "none"}
+    )
     assert result.counts == {"passed": 4, "failed": 1, "rerun": 5}
     assert [twins.faulty.calls(name) for name in ("theirs", "ours", "fails")] == [2, 3, 3]
     assert twins.flaky == ["test_faults", "test_theirs_then_ours"]

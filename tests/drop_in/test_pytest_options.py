@@ -115,7 +115,8 @@ def test_log_file_and_basetemp_keep_what_every_process_wrote(twins, start):
     )
     ran = ["before", *["fault"] * 3, "between", *["abort"] * 3, "after"]
     assert re.findall(r"ran (\w+)", (suite.root / "run.log").read_text()) == ran
-    assert sorted(path.stem for path in (suite.root / "base").rglob("*.out")) == sorted(ran)
+    replayed = ["before", "before", "fault", "between"]
+    assert sorted(path.stem for path in (suite.root / "base").rglob("*.out")) == sorted(ran + replayed)
 
 
 def test_collection_errors_and_warnings_are_shown_once(mixed):

@@ -112,3 +112,4 @@ def test_a_run_without_a_card_blames_the_machine(suite):
     assert (result.status, result.counts) == (1, {"failed": 1, "passed": 2}), result
     assert "no CUDA-capable device" in result.stdout
     assert suite.record["environment"]["gpus"] == []
+    assert suite.verdicts == {"test_on_the_gpu": "environment"}

@@ -61,12 +61,6 @@ def test_tells_how_far_the_process_has_used_a_card(on_driver):
     assert on_driver(hidden, CUDA_VISIBLE_DEVICES="") == (False, False)
 
 
-def test_says_why_no_card_is_usable(script):
-    code = "from pytest_gpuflaky.gpu.probe import why_no_usable_card as why; print(repr(why()))"
-    assert script(code) is None
-    assert "100" in script(code, CUDA_VISIBLE_DEVICES="")
-
-
 @pytest.mark.parametrize("code", [700, 709, 710, 214])
 @pytest.mark.parametrize("swallowed", [False, True])
 def test_finds_a_fault_every_time(on_driver, code, swallowed):

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from pytest_gpuflaky.testprocess.selection import _describe
+from pytest_gpuflaky.testprocess.parameters import describe
 
 FLAKE = 'def flake(name="flake"): gpu.run("fault_709" if gpu.attempt(name) == 1 else "ok")\n'
 
@@ -245,7 +245,7 @@ def test_ids_that_hold_a_time(suite):
     )
     result = suite.pytest()
     assert result.counts == {"passed": 3, "failed": 1}
-    assert [suite.calls(f"ran{case}") for case in range(3)] == [1, 3, 1]
+    assert [suite.calls(f"ran{case}") for case in range(3)] == [2, 3, 1]
     assert "its parameters were different" in result.stdout
 
 
@@ -373,7 +373,7 @@ def test_parameters_that_pytest_only_numbers_are_told_apart():
     names |= {dtype(): "torch.float16", dtype(): "torch.float32"}
     values = [*names, partial(max, 1), partial(max, 2), lambda: 1]
     values.append(lambda: 2)
-    assert len({_describe(value, 3) for value in values}) == len(values)
+    assert len({describe(value) for value in values}) == len(values)
 
 
 def test_a_failure_that_a_hook_counted_without_a_report(suite):

@@ -66,6 +66,36 @@ def test_flag_beats_variable_beats_ini(suite):
     assert "Did you mean GPUFLAKY_RETRIES?" in result.stdout
 
 
+def test_an_ini_key_in_another_letter_case_gets_a_notice(suite):
+    suite.write("pytest.ini", "[pytest]\nGPUFLAKY_Retries = 5\n")
+    suite.write_tests("def test_it(): pass")
+    assert "GPUFLAKY_Retries in the pytest configuration is not a setting" in suite.pytest("-q").stdout
+
+
+@pytest.mark.parametrize(
+    ("noted", "asked"),
+    [
+        ("os.getpid()", "os.getpid()"),
+        ("helper.MAIN", "helper.who()"),
+        ("installed.main_pid", "installed.now()"),
+    ],
+)
+def test_a_conftest_that_switches_it_on_stays_in_the_process_that_it_noted(suite, noted, asked):
+    if "helper" in noted:
+        suite.write(
+            "helper.py",
+            "import multiprocessing\nwho = lambda: multiprocessing.current_process().pid\nMAIN = who()",
+        )
+    suite.write(
+        "../site/installed.py", "from os import getpid as now\nmain_pid = now()" * ("installed" in noted)
+    )
+    suite.env["PYTHONPATH"] += f":{suite.root.parent / 'site'}"
+    gate = f"def pytest_sessionfinish(session):\n    if {asked} == MAIN: session.exitstatus = 7"
+    suite.write("conftest.py", f"import {noted.partition('.')[0]}\n{CONFTEST}MAIN = {noted}\n{gate}")
+    suite.write_tests("def test_it(): pass")
+    assert suite.plain_pytest().status == 7
+
+
 def test_a_bad_value_is_a_usage_error_that_names_it(suite):
     result = suite.pytest(env={"GPUFLAKY_RETRIES": "many"})
     assert result.status == 4

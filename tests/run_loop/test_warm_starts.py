@@ -72,7 +72,7 @@ def test_an_unsafe_fork_is_not_made(suite, heavy_import, statement, reason):
     suite.write("torch.py", f"open('imports', 'a').write('.')\n{statement}\n")
     suite.write_tests(FLAKY)
     assert f"{reason} after importing torch." in run(suite)
-    assert heavy_import() == 4
+    assert heavy_import() == 3
 
 
 def test_a_template_is_dropped_with_a_daemon_that_it_counts_on(suite, heavy_import):

@@ -1,0 +1,74 @@
+"""The caller of `pytest.main()` as the first test process. It gets a supervisor only after an incident."""
+
+from typing import NoReturn
+
+import pytest
+
+from pytest_gpuflaky.compat import other_plugins
+from pytest_gpuflaky.ipc.journal import JournalWriter
+from pytest_gpuflaky.ipc.messages import AttemptResult, Conclusion, Job, PendingTest, Plan
+from pytest_gpuflaky.ipc.workspace import Workspace
+from pytest_gpuflaky.plugin.markers import Rules
+from pytest_gpuflaky.plugin.observing import ObservingProcess
+from pytest_gpuflaky.testprocess.supervised import SupervisedProcess
+
+
+class HandedOver(pytest.exit.Exception):  # type: ignore[name-defined, misc]
+    """Takes the place of the process's exit. `shown` is as in `AttemptResult`."""
+
+    def __init__(self, journal_bytes: int, shown: tuple[tuple[str, str], ...]) -> None:
+        super().__init__("A new process takes the run over")
+        self.journal_bytes, self.shown = journal_bytes, shown
+
+
+class CallerProcess(SupervisedProcess):
+    """It keeps a journal, but looks after its machine as an observer does, and leaves its streams alone."""
+
+    watch_machine = ObservingProcess.watch_machine
+    stop = ObservingProcess.stop
+    examine = ObservingProcess.examine
+
+    def __init__(self, config: pytest.Config, plan: Plan, workspace: Workspace) -> None:
+        self._shown: tuple[tuple[str, str], ...] = ()
+        super().__init__(config, Job(plan, 0, str(workspace.folder), address="", supervisor_pid=0))
+        self.workspace = workspace
+        workspace.hold_all()
+        workspace.claim()
+        config.add_cleanup(workspace.remove)
+        config.add_cleanup(self._disown)
+
+    def _attach(self) -> None:
+        self._journal = JournalWriter(self.workspace.journal)
+
+    def capture_where_known(self) -> None:
+        pass
+
+    def _listen(self) -> None:
+        # The caller's own measurement goes on, and needs no keeping.
+        self._coverage.active &= other_plugins.has_pytest_cov(self.config)
+
+    def begin(self, item: pytest.Item, rules: Rules) -> PendingTest | None:
+        ObservingProcess.begin(self, item, rules)
+        return super().begin(item, rules)
+
+    def note(self, result: AttemptResult, whole: bool) -> None:
+        if whole and result.attempt.error is not None:
+            result = result._replace(attempt=self.examine(result.attempt, result.cards))
+        self._shown = result.shown
+        super().note(result, whole)
+
+    def make_way(self, item: pytest.Item) -> NoReturn:
+        self._shown = ()
+        super().make_way(item)
+
+    def conclusion(self) -> Conclusion:
+        ours = ObservingProcess.conclusion(self)
+        return ours._replace(notices=[*self.state.notices, *ours.notices])
+
+    def _end(self) -> NoReturn:
+        journal_bytes = self._journal.size if self._journal else 0
+        if self._journal is not None:
+            self._journal.close()
+        self._journal = None
+        self.workspace.mend()
+        raise HandedOver(journal_bytes, self._shown)

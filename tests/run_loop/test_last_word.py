@@ -1,0 +1,90 @@
+"""Nothing that a new process lacks, and no GPU error beside a failure, makes a red run green."""
+
+import pytest
+
+HIDES_THE_GPU = 'import os\nif os.path.exists("gone"): os.environ["CUDA_VISIBLE_DEVICES"] = ""'
+OWN_TALLY = """
+    import os, sys
+    FAILED = []
+    def pytest_runtest_makereport(call):
+        if call.excinfo: FAILED.append(call)
+    def pytest_unconfigure():
+        sys.stdout.flush(); os._exit({status})
+"""
+
+
+@pytest.mark.parametrize(
+    ("second", "status", "expected"), [("gpu.flake()", "bool(FAILED)", 1), ("gpu.run()", "0", 0)]
+)
+def test_a_conftests_own_status_stands_only_without_a_restart(suite, second, status, expected):
+    suite.write("conftest.py", OWN_TALLY.format(status=status))
+    suite.write_tests(f"def test_bug(): assert False\ndef test_second(): {second}\ndef test_last(): pass")
+    assert suite.pytest().status == expected
+
+
+def test_a_gpu_that_is_gone_after_a_restart_fails_a_run_that_would_only_skip(suite):
+    suite.write("conftest.py", HIDES_THE_GPU)
+    suite.write_tests("""
+        pytestmark = pytest.mark.skipif(not gpu.is_available(), reason="needs a GPU")
+        @pytest.mark.gpu_isolated
+        def test_ruins(): gpu.launch("fault_710"); open("gone", "w").close()
+        def test_bug(): assert False
+    """)
+    result = suite.pytest()
+    assert (result.status, "CUDA shows 0 of the 1 GPU" in result.stdout) == (1, True), result
+
+
+@pytest.mark.parametrize("asks", ["ON_GPU", "gpu.is_available()"])
+def test_a_retry_on_the_cpu_has_not_passed(suite, asks):
+    suite.write("conftest.py", HIDES_THE_GPU)
+    suite.write_tests(f"""
+        ON_GPU = {asks == "ON_GPU"} and gpu.is_available()
+        def test_kernel():
+            open("gone", "w").close()
+            if {asks}: gpu.run("fault_700")
+    """)
+    assert (suite.pytest().counts, suite.verdicts) == ({"failed": 1}, {"test_kernel": "environment"})
+
+
+@pytest.mark.parametrize(
+    ("body", "plugins"),
+    [
+        ("():\n    try: assert gpu.attempt('a') > 1\n    finally: gpu.flake()", ()),
+        ("(check):\n    check.greater(gpu.attempt('a'), 1)\n    gpu.flake()", ("-p", "check")),
+    ],
+    ids=["finally", "soft"],
+)
+def test_an_assertion_that_failed_before_the_gpu_error(suite, body, plugins):
+    suite.write_tests(f"def test_it{body}\ndef test_after(): gpu.run()")
+    assert (suite.pytest(*plugins).counts, suite.calls("a")) == ({"failed": 1, "passed": 1}, 1)
+
+
+@pytest.mark.parametrize(
+    "make", ["lambda k: lambda: k", "lambda k: iter(lambda: k, None).__next__"], ids=["closures", "opaque"]
+)
+def test_no_case_from_a_set_passes_for_another(suite, make):
+    suite.write_tests(f"""
+        make = {make}
+        @pytest.mark.parametrize("op", {{make(k) for k in range(12)}})
+        def test_op(op): gpu.run("fault_700" if op() == 1 else "ok")
+    """)
+    result = suite.pytest("--gpuflaky-start=spawn", "--gpuflaky-retries=1")
+    assert (result.status, sum(result.counts.values())) == (1, 12), result
+    assert "flaky" not in suite.verdicts.values()
+
+
+def test_secrets_are_masked_whole_and_as_they_were_during_the_test(suite):
+    suite.write_tests("""
+        def test_from_a_fixture(monkeypatch):
+            monkeypatch.setenv("DB_PASSWORD", "From" + "AFixture99")
+            raise RuntimeError("CUDA error: out of memory, while using " + os.environ["DB_PASSWORD"])
+        def test_at_the_cut():
+            raise RuntimeError("CUDA error: out of memory " + "x" * 935 + os.environ["MY_TOKEN"])
+        @pytest.fixture
+        def key(monkeypatch): monkeypatch.setenv("API_KEY", "Until" + "TheAbort77")
+        def test_aborts(key): os.write(2, os.environ["API_KEY"].encode()); os.abort()
+    """)
+    suite.pytest("--gpuflaky-retries=0", env={"MY_TOKEN": "made0up1value2abcdefghijklmnopqrstuvwxyz"})
+    stored = (suite.root / "record.json").read_text()
+    assert len(suite.record["failures"]) == 3
+    assert [word for word in ("made0up1value", "FromAFixture99", "UntilTheAbort77") if word in stored] == []
