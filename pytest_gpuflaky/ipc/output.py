@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 # A child may write gigabytes. An error stands where it began to go wrong, or where it ended.
 _HEAD, _TAIL = 1 << 18, 1 << 20
 
+UNNAMED = "its output"
+"""The speaker of an error with no prefix, in no log file."""
+
 Mask = Callable[[str], str]
 LogMarks = dict[str, tuple[int, int, int]]
 """Each log file's inode, size and checksum when a test began."""
@@ -41,7 +44,7 @@ def quote(sources: Sequence[Source], patterns: Sequence[str], mask: Mask) -> "Qu
 
     for source in sorted(sources, key=lambda source: source.shared):
         if found := quote_output(source.text, patterns, mask=mask):
-            speaker = " in ".join(filter(None, (found.speaker, source.name))) or "its output"
+            speaker = " in ".join(filter(None, (found.speaker, source.name))) or UNNAMED
             return found._replace(speaker=SHARED_OUTPUT if source.shared else speaker)
     return None
 
@@ -74,8 +77,14 @@ def read_logs(patterns: Sequence[str], marks: LogMarks, worker: Worker | None) -
         # A server that starts anew often writes its file anew, or rotates it.
         is_same = known == inode and _checksum(path, offset) == checksum
         if text := read_since(path, offset if is_same else 0):
-            shared = bool(worker and worker.has_peers and not re.search(rf"{worker.name}(?!\d)", path))
+            shared = bool(worker and worker.has_peers and not _is_named_for(worker, path, patterns))
             yield Source(text, os.path.basename(path), shared)
+
+
+def _is_named_for(worker: Worker, path: str, patterns: Sequence[str]) -> bool:
+    """Only in the part of the path that a wildcard stands for."""
+    find = re.compile(rf"{worker.name}(?!\d)").findall
+    return len(find(path)) > min(len(find(pattern)) for pattern in patterns)
 
 
 def _checksum(path: str, size: int) -> int:

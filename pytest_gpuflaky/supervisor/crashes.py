@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from pytest_gpuflaky.errors.model import GpuError
 from pytest_gpuflaky.ipc.journal import JournalReader
 from pytest_gpuflaky.ipc.messages import AttemptResult
-from pytest_gpuflaky.ipc.output import Source, quote
+from pytest_gpuflaky.ipc.output import UNNAMED, Source, quote
 from pytest_gpuflaky.ipc.status import Phase, SharedStatus
 from pytest_gpuflaky.ladder import SHARED_OUTPUT
 from pytest_gpuflaky.records.model import Attempt, SourceLine, project_path
@@ -63,7 +63,7 @@ def examine_death(
     quoted = quote(sources, patterns, mask)
     # A process that hangs has no last words, and may have printed any error long before.
     error = None if end.missed_deadline else classify_last_words(output, patterns)
-    if error and not (quoted and quoted.error.name == error.name and quoted.speaker != SHARED_OUTPUT):
+    if error and not (quoted and quoted.error.name == error.name and quoted.speaker not in (SHARED_OUTPUT, UNNAMED)):
         quoted = None
     all_stacks = mask(end.stacks)
     if all_stacks and "most recent call first" not in all_stacks:

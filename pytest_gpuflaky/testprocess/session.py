@@ -94,6 +94,10 @@ class SessionHandover:
         if not report.passed:
             self._unhealthy_collection[report.nodeid] = report
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_internalerror(self) -> None:
+        self._process.console.unmute()
+
     def pytest_enter_pdb(self) -> None:
         self._process.status.debugging = 1
 

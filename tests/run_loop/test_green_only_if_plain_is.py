@@ -40,7 +40,7 @@ RUNNER = """
         if os.fork() == 0:
             os.chdir(folder)
             os.environ.update(variables)
-            sys.argv[1:] = ["--junitxml=junit.xml", "--assert=plain", "--tb=line", "-pno:cacheprovider", *arguments]
+            sys.argv[1:] = ["--assert=plain", "--tb=no", "-pno:cacheprovider", *arguments]
             os.dup2(os.open("log", os.O_WRONLY | os.O_CREAT), 1)
             sys.exit(pytest.console_main())
         print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
@@ -106,7 +106,7 @@ def test_green_only_if_plain_pytest_is(suite, tmp_path, simulated_driver, first)
         }
         for each, variables, arguments in ((plain, {}, []), (ours, settings, ["-p", "pytest_gpuflaky"])):
             write_suite(each, seed)
-            runs.append((str(each.root), each.environment(variables), arguments))
+            runs.append((str(each.root), each.environment(variables), ["--junitxml=junit.xml", *arguments]))
     result = suite.run(sys.executable, suite.write("runner.py", RUNNER), stdin=json.dumps(runs))
     statuses = iter(map(int, result.stdout.split()))
     wrong = []
@@ -120,6 +120,6 @@ def test_green_only_if_plain_pytest_is(suite, tmp_path, simulated_driver, first)
             wrong.append((seed, "green, and plain pytest is red"))
         elif not our_status and outcomes != plain.junit_outcomes():
             wrong.append((seed, "other outcomes"))
-        elif our_status and not plain_status and not os.environ.get("ONLY_GREEN"):
+        elif our_status and not plain_status:
             wrong.append((seed, "red, and plain pytest is green"))
     assert wrong == []

@@ -20,7 +20,10 @@ GUARD = """
     #include <sys/mman.h>
     static char *page;
     static void mend(int number) { mprotect(page, 4096, PROT_READ | PROT_WRITE); }
-    void start(void) { page = mmap(0, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0); signal(SIGSEGV, mend); }
+    void start(void) {
+        page = mmap(0, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        signal(SIGSEGV, mend);
+    }
     int touch(void) { return page[0] = 7; }
 """
 

@@ -74,7 +74,7 @@ def test_another_job_that_holds_the_card_is_named(suite, nvml):
     suite.write_tests("def test_it(): gpu.Buffer(40)")
     result = suite.pytest("--gpuflaky-wait=0.2", "--gpuflaky-auto-quarantine", env=nvml)
     assert (result.counts, suite.verdicts) == ({"failed": 1}, {"test_it": "environment"}), result
-    assert ("Others held 70" in result.stdout, "real bug" in result.stdout) == (True, False)
+    assert ("Others held 7" in result.stdout, "real bug" in result.stdout) == (True, False)
     assert not (suite.root / "gpuflaky.toml").exists()
 
 

@@ -71,7 +71,7 @@ def test_a_flake_costs_two_processes_and_its_replay_is_silent(suite):
     assert (suite.calls("before"), result.output.count("once only\n")) == (2, 1)
     assert len((suite.root / "pids").read_text().split()) == 3
     assert (flaky["verdict"], flaky["replayed"], flaky["not_replayed"]) == ("flaky", 1, 0)
-    assert sum(len(process["tests"]) for process in suite.record["processes"]) == 3
+    assert sum(len(process["nodeids"]) for process in suite.record["processes"]) == 3
 
 
 @pytest.mark.parametrize(
