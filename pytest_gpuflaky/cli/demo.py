@@ -28,7 +28,8 @@ def demo_command(folder: Path, stand_in: bool) -> None:
         ) from None
     _choose_device(project, stand_in)
     click.echo(
-        "The suite has a flaky test, a real bug, a race, a quarantined test, and healthy tests between them."
+        "Among its healthy tests, the suite has a flaky one, a real bug, a race, a victim of an earlier "
+        "test, and a quarantined one."
     )
 
     before = _run(project, "1. Without the plugin", "-rN")

@@ -1,20 +1,37 @@
 """Messages between the processes of one run, over a local socket."""
 
 import _socket
+import builtins
 import os
 import pickle
 import struct
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 _LENGTH = struct.Struct("<Q")
 _TOKEN_BYTES = 16
 # The C class, taken now: test suites replace `socket.socket` to keep their tests off the network.
 _Socket = _socket.socket
 # Likewise, to prove that their code pickles nothing.
-_dumps, _loads = pickle.dumps, pickle.loads
+_dumps, _loads, _import = pickle.dumps, pickle.loads, builtins.__import__
+T = TypeVar("T")
+
+
+def pickling(function: Callable[[Any], T], value: object) -> T:
+    """pickle imports the module of each class, which a test that blocks imports would refuse."""
+    if (theirs := builtins.__import__) is _import:
+        return function(value)
+    builtins.__import__ = _import
+    try:
+        return function(value)
+    finally:
+        builtins.__import__ = theirs
+
+
+def dumps(value: object) -> bytes:
+    return pickling(_dumps, value)
 
 
 class Link:
@@ -41,7 +58,7 @@ class Link:
         return cls(one), cls(other)
 
     def send(self, message: object) -> None:
-        data = _dumps(message)
+        data = dumps(message)
         with self._sending:
             self._connection.sendall(_LENGTH.pack(len(data)) + data)
 
@@ -55,7 +72,7 @@ class Link:
     def receive(self) -> Any:
         """Raises EOFError once the peer has gone."""
         (length,) = _LENGTH.unpack(self.read(_LENGTH.size))
-        return _loads(self.read(length))
+        return pickling(_loads, self.read(length))
 
     def read(self, count: int) -> bytes:
         data = bytearray()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from pytest_gpuflaky.ipc.link import pickling
 from pytest_gpuflaky.text import shorten
 
 LONGEST_SECTION = 1 << 22
@@ -76,7 +77,7 @@ def pack(reports: list[Any], recorded: list[PackedWarning], longest_section: int
     if any(len(text) > longest_section for report in reports for _, text in report.sections):
         reports = _trimmed(reports, longest_section)
     try:
-        _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump((reports, recorded))
+        pickling(_Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump, (reports, recorded))
     except (pickle.PicklingError, AttributeError, TypeError, RecursionError):
         return pack([_bare(report) for report in reports], recorded)
     return buffer.getvalue()
@@ -93,7 +94,7 @@ def _trimmed(reports: list[Any], longest: int) -> list[Any]:
 
 
 def unpack(data: bytes) -> tuple[list[Any], list[PackedWarning]]:
-    return pickle.loads(data) if data else ([], [])
+    return pickling(pickle.loads, data) if data else ([], [])
 
 
 def _bare(report: pytest.TestReport) -> pytest.TestReport:

@@ -153,7 +153,9 @@ class _MarkersAlone:
     """While the plugin is off: honours `max_miss`, and says why a marker does not apply, or soon will not."""
 
     def __init__(self, notices: list[Notice]) -> None:
-        self._notices = notices
+        from pytest_gpuflaky.mismatch import measure_miss  # Now: a test may block imports.
+
+        self._notices, self._measure = notices, measure_miss
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         from pytest_gpuflaky.text import plain_line
@@ -165,13 +167,11 @@ class _MarkersAlone:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        from pytest_gpuflaky.mismatch import measure_miss
-
         report = yield
         hold = item.stash.get(HOLD, None)
         # A failure in plain text is another plugin's, such as pytest-check's list of soft assertions.
         own = report.failed and not isinstance(report.longrepr, str)
-        if hold and own and call.excinfo and hold.excuses(None, measure_miss(call.excinfo.value)):
+        if hold and own and call.excinfo and hold.excuses(None, self._measure(call.excinfo.value)):
             report.outcome, report.wasxfail = "skipped", hold.skip_reason
         return report
 

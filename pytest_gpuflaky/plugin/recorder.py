@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from pytest_gpuflaky.plugin.evidence import is_subtest
+from pytest_gpuflaky.plugin.observing import own_imports
 from pytest_gpuflaky.plugin.outcomes import NEW_PROCESS, attached_record
 from pytest_gpuflaky.records.model import (
     FORMAT_VERSION,
@@ -68,7 +69,8 @@ def _describe(report: pytest.TestReport, exception: BaseException | None) -> Fai
 
 def _failure_in(report: pytest.TestReport) -> Failure:
     noted = getattr(report, _FAILURE, None)
-    return Failure(**noted) if noted else _describe(report, None)
+    with own_imports():
+        return Failure(**noted) if noted else _describe(report, None)
 
 
 def _as_one(failures: list[Failure], record: TestRecord | None) -> Failure:
@@ -142,7 +144,8 @@ class Recorder:
         if record:
             self.tests.append(replace(record, nodeid=report.nodeid, outcome=outcome, worker=worker))
         if outcome == "failed":
-            failure = _as_one(self._failing.pop(worker), record)
+            with own_imports():
+                failure = _as_one(self._failing.pop(worker), record)
             self._failures.append(replace(failure, nodeid=report.nodeid, worker=worker))
 
     def _weigh(self, report: pytest.TestReport, worker: str | None) -> None:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import replace
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import pytest
 
@@ -17,14 +17,12 @@ from pytest_gpuflaky.ipc.messages import Conclusion, Role
 from pytest_gpuflaky.ladder import Stop
 from pytest_gpuflaky.plugin.markers import RuleBook
 from pytest_gpuflaky.plugin.observing import ObservingProcess, halt_now, own_imports
+from pytest_gpuflaky.plugin.protocols import Protocols
 from pytest_gpuflaky.plugin.quarantining import Quarantining
 from pytest_gpuflaky.plugin.recorder import Recorder
 from pytest_gpuflaky.plugin.watcher import Watcher
 from pytest_gpuflaky.plugin.wide_fixtures import WideFixtures
 from pytest_gpuflaky.records.model import Notice, RunRecord
-
-if TYPE_CHECKING:
-    from pytest_gpuflaky.plugin.protocols import Protocols
 
 OUTPUT_KEY = "gpuflaky"
 _MOST_LEAKS = 10
@@ -141,9 +139,7 @@ class Run:
         self._plug(watcher)
         return watcher
 
-    def _add_protocols(self, watcher: Watcher) -> "Protocols":
-        from pytest_gpuflaky.plugin.protocols import Protocols
-
+    def _add_protocols(self, watcher: Watcher) -> Protocols:
         protocols = Protocols(self._process, watcher)
         self._plug(protocols)
         return protocols

@@ -213,7 +213,8 @@ class Watcher:
 
     def _note_so_far(self, evidence: AttemptEvidence) -> None:
         if self._process.restarts:
-            self._process.note(self.result(evidence), whole=False)
+            with own_imports():
+                self._process.note(self.result(evidence), whole=False)
 
     def _react(self, evidence: AttemptEvidence, report: pytest.TestReport) -> None:
         if hasattr(evidence.item, "execution_count") and (evidence.error or evidence.matches_raises):

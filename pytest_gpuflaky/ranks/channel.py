@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pytest_gpuflaky.ipc.journal import JournalWriter, Kind, entries, payload_at, whole_entry
+from pytest_gpuflaky.ipc.link import dumps
 from pytest_gpuflaky.ipc.messages import Resume, Retry, RunState
 from pytest_gpuflaky.ipc.workspace import Workspace
 from pytest_gpuflaky.ladder import Experience, Stop
@@ -35,7 +36,7 @@ Stage = Literal["start", "replay", "retry", "test", "finish"]
 Request = tuple[str, Any]
 
 # Taken now: a test may leave these patched.
-_open, _write, _pread, _close, _dumps = os.open, os.write, os.pread, os.close, pickle.dumps
+_open, _write, _pread, _close = os.open, os.write, os.pread, os.close
 
 
 class Hello(NamedTuple):
@@ -166,7 +167,7 @@ def read(path: Path | str, offset: int, count: int = 1 << 16) -> bytes:
 
 
 def send(path: Path, message: object) -> None:
-    append(path, whole_entry(Kind.STATE, 0, _dumps(message)))
+    append(path, whole_entry(Kind.STATE, 0, dumps(message)))
 
 
 class Inbox:

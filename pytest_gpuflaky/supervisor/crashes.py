@@ -63,7 +63,9 @@ def examine_death(
     quoted = quote(sources, patterns, mask)
     # A process that hangs has no last words, and may have printed any error long before.
     error = None if end.missed_deadline else classify_last_words(output, patterns)
-    if error and not (quoted and quoted.error.name == error.name and quoted.speaker not in (SHARED_OUTPUT, UNNAMED)):
+    if error and not (
+        quoted and quoted.error.name == error.name and quoted.speaker not in (SHARED_OUTPUT, UNNAMED)
+    ):
         quoted = None
     all_stacks = mask(end.stacks)
     if all_stacks and "most recent call first" not in all_stacks:

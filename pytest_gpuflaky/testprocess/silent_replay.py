@@ -7,6 +7,7 @@ from typing import NoReturn
 
 import pytest
 
+from pytest_gpuflaky import errors
 from pytest_gpuflaky.compat import pytest_private
 from pytest_gpuflaky.ipc.messages import Replay, Role, RunState
 from pytest_gpuflaky.ladder import EarlierTest, is_within
@@ -123,13 +124,10 @@ class SilentReplay:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reports.append(report)
         if report.failed:  # A server may have died of a GPU error, and no probe would tell.
-            from pytest_gpuflaky.errors import errors_in_output
-
             text = f"{report.longreprtext}\n{report.capstderr[-100_000:]}"
-            self._spoiled |= any(
-                error.sticky or error.category in ("fault", "hardware")
-                for error in errors_in_output(text, self._process.settings.patterns)
-            )
+            with own_imports():
+                found = list(errors.errors_in_output(text, self._process.settings.patterns))
+            self._spoiled |= any(error.sticky or error.category in ("fault", "hardware") for error in found)
 
 
 def _mask(process: ObservingProcess, text: str) -> str:

@@ -3,7 +3,6 @@
 import contextlib
 import faulthandler
 import os
-import pickle
 import random
 import shutil
 import sys
@@ -22,7 +21,7 @@ from pytest_gpuflaky.gpu.model import Environment
 from pytest_gpuflaky.gpu.presence import CardCensus, cards_seen, why_no_gpu
 from pytest_gpuflaky.ipc import process_tree
 from pytest_gpuflaky.ipc.journal import JournalWriter, Kind
-from pytest_gpuflaky.ipc.link import Link
+from pytest_gpuflaky.ipc.link import Link, dumps
 from pytest_gpuflaky.ipc.messages import (
     STACK_SIGNAL,
     AttemptResult,
@@ -51,7 +50,7 @@ _SECTION_SHARE, _TRIMMING_SHARE, _LARGEST_SHARE = 1 / 32, 1 / 16, 1 / 4
 _TRIMMED_SECTION = 2000
 _SETUP, _REPORTING, _DONE = int(Phase.SETUP), int(Phase.REPORTING), int(Kind.DONE)
 # Taken now: a test that is handed over may have left these patched.
-_exit, _dumps, _stat = os._exit, pickle.dumps, os.stat
+_exit, _stat = os._exit, os.stat
 
 
 class SupervisedProcess(ObservingProcess):
@@ -264,7 +263,7 @@ class SupervisedProcess(ObservingProcess):
 
     def note_ran(self, nodeid: str, earlier: tuple[int, float, str, bool] | None) -> Reading:
         reading = super().note_ran(nodeid, earlier)
-        self._write(Kind.RAN, _dumps((earlier, reading)), self.status.index if nodeid else -1)
+        self._write(Kind.RAN, dumps((earlier, reading)), self.status.index if nodeid else -1)
         if reading.cards:
             self._note_cards()
         return reading
@@ -287,7 +286,7 @@ class SupervisedProcess(ObservingProcess):
         status.debugging = 0
         self._awaits_logstart = self.role is not Role.RETRY
         if rules.policy is not self._usual and rules.policy != self._usual:
-            self._write(Kind.POLICY, _dumps(rules.policy))
+            self._write(Kind.POLICY, dumps(rules.policy))
         else:
             self._usual = rules.policy
         if self.pending is not None and self.pending.index == status.index:
@@ -315,7 +314,7 @@ class SupervisedProcess(ObservingProcess):
         if self.settings.logs:
             super().begin_run()
             if self._log_marks != marks:
-                self._write(Kind.LOG_MARKS, _dumps(self._log_marks))
+                self._write(Kind.LOG_MARKS, dumps(self._log_marks))
 
     def mark_output(self) -> None:
         self._awaits_logstart = False
@@ -364,16 +363,16 @@ class SupervisedProcess(ObservingProcess):
         self._note_cards()
         if result.attempt.obstacle:
             self.carry(RunState(lacked_gpu=True))
-        self._write(Kind.RESULT if whole else Kind.SO_FAR, _dumps(result))
+        self._write(Kind.RESULT if whole else Kind.SO_FAR, dumps(result))
 
     def note_companions(self, companions: list[int], scope: str) -> None:
         if self.status.phase != Phase.REPLAYING:
-            self._write(Kind.COMPANIONS, _dumps((companions, scope)))
+            self._write(Kind.COMPANIONS, dumps((companions, scope)))
 
     def carry(self, news: RunState) -> None:
         """Leave something for the processes after this one."""
         self.state.add(news)
-        self._write(Kind.STATE, _dumps(news))
+        self._write(Kind.STATE, dumps(news))
 
     def commit(self, reports: list[pytest.TestReport], recorded: list[PackedWarning], failures: int) -> None:
         if failures > self.state.failures:
@@ -386,6 +385,8 @@ class SupervisedProcess(ObservingProcess):
         if self.worker is None:  # Under xdist, the controller keeps the reports.
             self._write_reports(reports, recorded)
             self.status.phase = _REPORTING
+        if self._reports_pending:
+            self._has_had_children()  # One may have been ours, to count the cards.
         self._reports_pending = False
 
     def _write_reports(self, reports: list[pytest.TestReport], recorded: list[PackedWarning]) -> None:
@@ -437,7 +438,7 @@ class SupervisedProcess(ObservingProcess):
 
     def write_selection(self, selected: object) -> None:
         try:
-            self.workspace.selection.write_bytes(_dumps(selected))
+            self.workspace.selection.write_bytes(dumps(selected))
         except OSError as error:
             self._give_up_journal(error.strerror)
 

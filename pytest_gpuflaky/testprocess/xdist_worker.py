@@ -1,5 +1,6 @@
 """The entry point of a test process under xdist: xdist's own worker, on a channel to the supervisor."""
 
+import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -63,9 +64,8 @@ class Channel:
 
 
 def _process() -> Any:
-    from pytest_gpuflaky.testprocess.supervised import SupervisedProcess
-
-    return SupervisedProcess.current
+    """With no import, which a test may have blocked."""
+    return sys.modules["pytest_gpuflaky.testprocess.supervised"].SupervisedProcess.current
 
 
 def main() -> None:

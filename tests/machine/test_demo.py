@@ -11,14 +11,15 @@ def test_shows_the_difference_and_writes_a_report(suite):
     result = suite.gpuflaky("demo", env={"LD_LIBRARY_PATH": None, "CUDA_VISIBLE_DEVICES": "", **users_own})
     assert result.status == 0, result
     assert "Using a stand-in" in result.stdout
-    assert "Without the plugin: 10 of 40 healthy tests passed; 34 failures" in result.stdout
-    assert "With the plugin:    40 of 40 healthy tests passed; 2 failures" in result.stdout
+    assert "Without the plugin: 10 of 40 healthy tests passed; 35 failures" in result.stdout
+    assert "With the plugin:    40 of 40 healthy tests passed; 3 failures" in result.stdout
     assert "https://example.com/issues/42" in result.stdout
 
     folder = suite.root / "gpuflaky-demo"
     [record] = folder.glob(".gpuflaky/**/*.json")
-    verdicts = [test["verdict"] for test in json.loads(record.read_text())["tests"]]
-    assert verdicts == ["flaky", "broken", "race", None]
+    tests = json.loads(record.read_text())["tests"]
+    assert [test["verdict"] for test in tests] == ["flaky", "broken", "race", "victim", None]
+    assert tests[3]["culprits"] == ["demo_model.py::TestCache::test_resize"]
     assert "TestEmbedding::test_lookup" in (folder / "report.html").read_text(encoding="utf-8")
     assert not summary.exists()
     assert suite.plain_pytest().status == pytest.ExitCode.NO_TESTS_COLLECTED

@@ -93,19 +93,30 @@ def test_a_daemon_that_outlives_the_run_can_still_write(suite):
     assert finish(process).stderr == "still here"
 
 
-@pytest.mark.parametrize(("ending", "counts"), [("pytest.skip('no')", "skipped"), ("gpu.flake()", "passed")])
-def test_a_test_that_blocks_imports(suite, ending, counts):
-    suite.write_tests(f"""
-        import builtins, sys
-        def test_it(monkeypatch):
+@pytest.mark.parametrize("arguments", [(), ("-p", "xdist", "-n1")])
+def test_a_suite_that_blocks_imports(suite, arguments):
+    suite.write_tests("""
+        import builtins
+        @pytest.fixture(scope="module", autouse=True)
+        def without_packages():
             real = builtins.__import__
-            def only_known(name, *rest, **options):
+            def refusing(name, *rest, **options):
                 if name.startswith(("cupy", "pytest_gpuflaky", "regex")): raise ImportError(name)
                 return real(name, *rest, **options)
-            monkeypatch.setattr(builtins, "__import__", only_known)
-            {ending}
+            builtins.__import__ = refusing
+            yield
+            builtins.__import__ = real
+        def test_passes(): gpu.run()
+        def test_skips(): pytest.skip("no CuPy")
+        def test_fails(): assert False
+        def test_flaky(): gpu.flake()
+        def test_last(): pass
     """)
-    assert suite.pytest().counts == {counts: 1}
+    result = suite.pytest(*arguments)
+    assert (result.counts, suite.verdicts) == (
+        {"passed": 3, "skipped": 1, "failed": 1},
+        {"test_flaky": "flaky"},
+    ), result
 
 
 def test_a_test_that_empties_the_temporary_folder(suite):

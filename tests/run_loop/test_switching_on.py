@@ -69,7 +69,7 @@ def test_flag_beats_variable_beats_ini(suite):
 def test_an_ini_key_in_another_letter_case_gets_a_notice(suite):
     suite.write("pytest.ini", "[pytest]\nGPUFLAKY_Retries = 5\n")
     suite.write_tests("def test_it(): pass")
-    assert "GPUFLAKY_Retries in the pytest configuration is not a setting" in suite.pytest("-q").stdout
+    assert "Did you mean gpuflaky_retries?" in suite.pytest("-q").stdout
 
 
 @pytest.mark.parametrize(

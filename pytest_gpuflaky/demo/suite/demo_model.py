@@ -1,9 +1,11 @@
-"""Three planted problems, one quarantined test, and healthy tests in between."""
+"""Four planted problems, one quarantined test, and healthy tests in between."""
 
 from pathlib import Path
 
 import device
 import pytest
+
+CACHE = {"row": 0}
 
 
 class Healthy:
@@ -45,7 +47,19 @@ class TestLoader:
         assert device.read(rows) == 1
 
 
+class TestCache:
+    def test_resize(self) -> None:
+        """The culprit: it passes, and leaves a row in the cache that the table no longer has."""
+        CACHE["row"] = 10**12
+
+
 class TestSchedules(Healthy): ...
+
+
+class TestDecoder:
+    def test_step(self) -> None:
+        """The victim: it passes alone, so a retry in a fresh process would take it for a flake."""
+        assert device.read(device.gather(device.index(CACHE["row"]))) == 1
 
 
 class TestExport:
