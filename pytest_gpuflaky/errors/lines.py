@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from pytest_gpuflaky.errors import mentions
@@ -23,7 +24,7 @@ _WORD = re.compile("[a-z]+")
 MESSAGE_LENGTH = 240
 _LOOK_BACK = 300
 # Checking a match's surroundings is the costly step, so a line of near-matches gets only a few checks.
-_CHECKS_PER_RULE = 3
+_MATCHES_PER_RULE, _CHECKS_PER_RULE = 8, 3
 _CALL = r"\b(?:cu(?:da|blas|dnn|fft|solver|sparse)?|hip)(?!Error|Success|Status)[A-Z][a-z][A-Za-z]{2,40}"
 _FOLDERS = r"(?<!\S)\S*[/\\]"
 _CLAUSE_OPENERS = (
@@ -187,7 +188,7 @@ def _is_survived(kind: Kind, line: str, position: int) -> bool:
 
 def _first_hit(rule: Rule, lower: str) -> _Hit | None:
     checks = 0
-    for match in rule.regex.finditer(lower):
+    for match in islice(rule.regex.finditer(lower), _MATCHES_PER_RULE):
         if (kind := rule.read(match)) and _stands_alone(rule, match):
             if _fits_context(rule, match):
                 return _Hit(kind, rule.evidence, match)

@@ -6,7 +6,7 @@ All text here is in lower case.
 import re
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import compress, count, takewhile
+from itertools import accumulate, compress, count, takewhile
 
 # What CI systems, launchers and loggers put before a line.
 _PREFIX = re.compile(
@@ -231,24 +231,29 @@ class Surroundings:
 
     def __init__(self, text: str, shapes: list[bytes], distinct: set[bytes]) -> None:
         """A line's shape has its words, and is the same for lines that differ only in their numbers."""
-        self._text, self._shapes, self._distinct = text, shapes, distinct
-        self._all_words = b"\n".join(distinct)
+        self._text, self._shapes, self._distinct = text, shapes, list(distinct)
+        self._distinct_text = b"\n".join(self._distinct).decode()
         self.quoted = self._listed_source() | self._explained_comparisons()
         self.handled = self._handled_errors()
         """The lines of each exception during whose handling another was raised, with that other's type."""
 
     def went_on_after(self, index: int, raised: bool, in_setup: bool) -> bool:
         """Whether the program did without what failed on this line."""
-        line = self._lines[index]
-        starting = is_about_starting(line)
+        starting = index in self._starting
+        if not (starting or in_setup):
+            return not raised and index in self._survived
         if raised:
             return starting and (index + 1 in self._survived or index in self._reported_in_passing)
         if index in self._survived:
             return True
         following = " ".join(self._lines[index + 1 : index + 4])
-        if not (starting or in_setup) or not following.strip() or is_grave(line):
+        if not following.strip() or is_grave(self._lines[index]):
             return False
         return bool(re.search(_WITHOUT_A_GPU, following)) or (starting and not re.search(_TROUBLE, following))
+
+    @cached_property
+    def _starting(self) -> set[int]:
+        return set(self._having(*_STARTING))
 
     @cached_property
     def _reported_in_passing(self) -> set[int]:
@@ -280,8 +285,10 @@ class Surroundings:
         return self._text.split("\n")
 
     def _having(self, *words: str) -> list[int]:
-        present = [word for word in map(str.encode, words) if word in self._all_words]
-        shapes = {shape for word in present for shape in self._distinct if word in shape}
+        shapes: set[bytes] = set()
+        for word in words:
+            breaks = (part.count("\n") for part in self._distinct_text.split(word)[:-1])
+            shapes.update(map(self._distinct.__getitem__, accumulate(breaks)))
         return list(compress(count(), map(shapes.__contains__, self._shapes))) if shapes else []
 
     def _listed_source(self) -> set[int]:

@@ -7,7 +7,7 @@ those rules run whose first words occur in it.
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import accumulate, compress, count
@@ -86,7 +86,7 @@ def _lines_in(blocks: Iterable[str]) -> Iterator[tuple[list[str], Sequence[int]]
 def _split(text: str, first_number: int) -> tuple[list[str], Sequence[int]]:
     text = without_colour(text).replace("\r\n", "\n").replace("\ufeff", "").removesuffix("\r")
     lines = mentions.with_thrown_types(text).split("\n")
-    if "\r" not in text and max(map(len, lines)) <= _PIECE:
+    if "\r" not in text and (_breaks_often(text) or max(map(len, lines)) <= _PIECE):
         return lines, range(first_number, first_number + len(lines))
     pieces: list[str] = []
     numbers: list[int] = []
@@ -99,6 +99,12 @@ def _split(text: str, first_number: int) -> tuple[list[str], Sequence[int]]:
     return pieces, numbers
 
 
+def _breaks_often(text: str) -> bool:
+    """Quicker than measuring every line."""
+    step = _PIECE // 2
+    return all(text.find("\n", start, start + step) >= 0 for start in range(0, len(text) - step, step))
+
+
 class _Reader:
     def __init__(self, patterns: Sequence[CustomPattern], may_skim: bool) -> None:
         self._patterns = patterns
@@ -107,7 +113,7 @@ class _Reader:
         self._prefixes = Prefixes()
         self._cached_characters = 0
         self._readings_left = CLOSE_READINGS if may_skim else inf
-        self._precedents: dict[tuple[object, ...], LineMatch] = {}
+        self._precedents: dict[object, LineMatch] = {}
 
     def read(self, lines: list[str]) -> Iterator[tuple[int, LineMatch]]:
         lower = "\n".join(lines).lower()
@@ -121,10 +127,8 @@ class _Reader:
         around = mentions.Surroundings(self._prefixes.remove(lower), shapes, distinct)
         for index, match in sorted(found.items()):
             error, later = match.error, around.handled.get(index)
-            if (
-                index in around.quoted
-                or later == "assertionerror"
-                or (later and not outlasts_handling(error))
+            if index in around.quoted or (
+                later and (later == "assertionerror" or not outlasts_handling(error))
             ):
                 continue
             if not error.sticky and around.went_on_after(index, match.raised, error.category == "setup"):
@@ -155,8 +159,8 @@ class _Reader:
             key: object = shapes[index]
             rules = matched[shapes[index]]
             # Lines of one shape mean the same, except where a rule reads a number.
-            if readers := numeric[rules]:
-                key = (key, *(tuple(reader.findall(lines[index].lower())) for reader in readers))
+            for reader in numeric[rules]:
+                key = (key, *reader.findall(lines[index].lower()))
             if key not in self._matches:
                 self._prefixes.learn(lines, index)
                 self._matches[key] = self._read(lines[index], rules)
@@ -169,10 +173,10 @@ class _Reader:
         self._readings_left -= 1
         if self._readings_left > 0:
             return read_line(line, rules, self._prefixes)
-        kinds = [
-            tuple(map(rule.read, rule.regex.finditer(line.lower()))) for rule in rules if rule.has_reader
-        ]
-        key = (rules, *kinds)
+        key: object = rules
+        for rule in rules:
+            if rule.has_reader:
+                key = (key, *map(rule.read, rule.regex.finditer(line.lower())))
         if key in self._precedents:
             return self._precedents[key]
         match = read_line(line, rules, self._prefixes)
@@ -184,22 +188,20 @@ class _Reader:
         """Work out which rules match each shape that has not been seen."""
         if self._cached_characters > _CACHED_CHARACTERS:
             self._rules, self._matches, self._cached_characters = {}, {}, 0
-        new = list(shapes.difference(self._rules))
+        if not (new := list(shapes.difference(self._rules))):
+            return
         self._rules.update(dict.fromkeys(new, ()))
         self._cached_characters += sum(map(len, new)) + 32 * len(new)
-        joined = b"\n".join(new)
-        wordings, gists = _WORDINGS, _GISTS
-        if len(joined) > _PIECE:
-            occurs = cache(b" ".join(set(joined.translate(_ONLY_LETTERS).split())).decode().__contains__)
-            wordings, gists = (
-                [rule for rule in each if all(map(occurs, rule.words))] for each in (wordings, gists)
-            )
-        settled = self._try(wordings, new)
-        self._try(gists, [shape for shape in new if shape not in settled])
+        words = b" ".join(set(b" ".join(new).translate(_ONLY_LETTERS).split())).decode()
+        occurs = cache(words.__contains__)
+        settled = self._try(_WORDINGS, new, occurs)
+        self._try(_GISTS, [shape for shape in new if shape not in settled], occurs)
 
-    def _try(self, rules: list[Rule], shapes: list[bytes]) -> set[bytes]:
+    def _try(self, rules: list[Rule], shapes: list[bytes], occurs: Callable[[str], bool]) -> set[bytes]:
         """Note the rules that match each shape. Returns the shapes whose error is settled."""
         text = b"\n".join(shapes).decode()
+        if len(text) > _PIECE:
+            rules = [rule for rule in rules if all(map(occurs, rule.words))]
         starts = [0, *accumulate(len(shape) + 1 for shape in shapes)]
         settled: set[bytes] = set()
         for rule in [rule for rule in rules if rule.key in text]:
