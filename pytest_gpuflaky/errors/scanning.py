@@ -85,6 +85,7 @@ def _lines_in(blocks: Iterable[str]) -> Iterator[tuple[list[str], Sequence[int]]
 
 def _split(text: str, first_number: int) -> tuple[list[str], Sequence[int]]:
     text = without_colour(text).replace("\r\n", "\n").replace("\ufeff", "").removesuffix("\r")
+    text = text.replace("\xa0", " ")  # In a log that was copied from a web page.
     lines = mentions.with_thrown_types(text).split("\n")
     if "\r" not in text and (_breaks_often(text) or max(map(len, lines)) <= _PIECE):
         return lines, range(first_number, first_number + len(lines))

@@ -29,6 +29,7 @@ DECORATIONS = {
     "plain": lambda line: line,
     "github": lambda line: f"gpu tests\tRun pytest\t2031-05-06T07:08:09.1234567Z {line}",
     "colour and CRLF": lambda line: f"\x1b[1m\x1b[31m{line}\x1b[0m\r",
+    "no-break spaces": lambda line: line.replace(" ", "\xa0"),
     "rank": lambda line: f"[rank3]: {line}",
     "ray": lambda line: f"(Worker pid=41, ip=10.0.0.1) {line}",
     "compose": lambda line: f"worker-1  | {line}",
