@@ -11,9 +11,11 @@ import sys
 import threading
 import warnings
 from collections.abc import Collection
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
+from pytest_gpuflaky import errors
 from pytest_gpuflaky.gpu.accelerator import accelerator
 from pytest_gpuflaky.ipc import process_tree
 from pytest_gpuflaky.ipc.link import Link
@@ -41,7 +43,8 @@ HEAVY = frozenset(
 )
 """The modules whose import is worth a template."""
 _PYTHONS_OWN_FROZEN = 1000
-_frozen_count = 0
+_FOR_INCIDENTS = ("mismatch", "quarantine.matching", "records.redaction", "records.signatures")
+_witness: list[object] = []
 
 
 def heavy_modules() -> tuple[str, ...]:
@@ -122,16 +125,29 @@ def leave_template(address: str, kind: TemplateKind, idle_threads: int) -> Job |
 
 def _freeze() -> None:
     """Collecting garbage would copy every inherited page. What the suite has frozen itself must stay so."""
-    global _frozen_count
-    if _frozen_count or gc.get_freeze_count() < _PYTHONS_OWN_FROZEN:
+    global _witness
+    if _is_frozen_by_us() if _witness else gc.get_freeze_count() < _PYTHONS_OWN_FROZEN:
         gc.freeze()
-        _frozen_count = gc.get_freeze_count()
+        _witness = [[]]
+
+
+def _is_frozen_by_us() -> bool:
+    """A later freeze by the suite would have hidden the witness. Counting the frozen objects is slower."""
+    return id(_witness) in map(id, gc.get_objects())
 
 
 def thaw() -> None:
     """Before the tests, which must find the collector as the suite left it."""
-    if _frozen_count and gc.get_freeze_count() <= _frozen_count:
+    if _witness and _is_frozen_by_us():
         gc.unfreeze()
+
+
+def _prepare_for_incidents() -> None:
+    """Once there has been one, the next process need not load what a failure takes."""
+    with contextlib.suppress(Exception):
+        for name in _FOR_INCIDENTS:
+            import_module(f"pytest_gpuflaky.{name}")
+        errors.classify(RuntimeError("CUDA error: unspecified launch failure"))
 
 
 def serve(link: Link) -> Job:
@@ -151,6 +167,8 @@ def serve(link: Link) -> Job:
             if pid == 0:
                 break
             link.send(pid)
+            if job.number:
+                _prepare_for_incidents()
             link.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
     except BaseException:
         os._exit(0)
