@@ -1,6 +1,6 @@
 """Check that other projects' suites give the same outcomes with the plugin and injected faults as without.
 
-    python tests/outside_suites.py [--seed N] [--faults N] [--keep FOLDER] [SUITE ...] [-- PYTEST ARGUMENTS]
+    python tests/outside_suites.py [--seed N] [--faults N] [--keep FOLDER] [SUITE ...] [-- PLUGIN OPTIONS]
 
 It downloads each suite with pip, so it is not part of the test suite. It exits 1 if anything differs.
 """
@@ -23,6 +23,8 @@ from harness import Result, Suite, build_simulated_driver
 class Project(NamedTuple):
     version: str
     arguments: str
+    needs: str = ""
+    """A framework, with which its new processes must start warm. Its other dependencies must be there too."""
 
 
 PROJECTS = {
@@ -30,6 +32,14 @@ PROJECTS = {
     "click": Project("8.1.8", "tests -Wignore::pytest.PytestDeprecationWarning"),
     "more-itertools": Project("10.5.0", "tests --doctest-modules more_itertools"),
     "toolz": Project("1.0.0", "toolz --doctest-modules"),
+    "accelerate": Project(
+        "1.10.1",
+        "-p xdist -p rerunfailures "
+        + " ".join(
+            f"tests/test_{name}.py" for name in ("data_loader", "hooks", "offload", "optimizer", "utils")
+        ),
+        needs="torch",
+    ),
 }
 KINDS = ("setup", "call", "unsynchronised", "abort", "teardown")
 INJECTOR = """
@@ -38,9 +48,9 @@ INJECTOR = """
     import simframe as gpu
 
     # Taken now: the suites patch `open`, the environment and the working folder.
-    LOG = os.open(os.environ["CALL_LOG"], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    LOG = os.environ["CALL_LOG"]
     PLANNED = json.loads(os.environ["PLANNED_FAULTS"])
-    write = os.write
+    open_file, write, close = os.open, os.write, os.close
 
     def is_due(item, kind):
         return PLANNED.get(item.nodeid) == kind and gpu.attempt(list(PLANNED).index(item.nodeid)) == 1
@@ -50,7 +60,9 @@ INJECTOR = """
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(item):
-        write(LOG, json.dumps(item.nodeid).encode() + b"\\n")
+        log = open_file(LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND)  # An open file would make starts cold.
+        write(log, json.dumps(item.nodeid).encode() + b"\\n")
+        close(log)
         gpu.run("fault_700" if is_due(item, "call") else "ok")
         if is_due(item, "abort"):
             write(2, b"terminate called after throwing an instance of 'c10::Error'\\n")
@@ -135,13 +147,15 @@ def run(suite, source, label, arguments, faults):
     )
 
 
-def differences(plain, faulty, faults, record):
+def differences(plain, faulty, faults, record, replays):
     if (plain.result.status, plain.result.counts) != (faulty.result.status, faulty.result.counts):
         yield f"ended with {faulty.result.status}, {faulty.result.counts}, not {plain.result.status}"
     yield from (f"only in the plain run: {case}" for case in plain.outcomes - faulty.outcomes)
     yield from (f"only in the run with faults: {case}" for case in faulty.outcomes - plain.outcomes)
     for nodeid in sorted((plain.calls | faulty.calls).keys() - faults.keys()):
-        if faulty.calls[nodeid] != plain.calls[nodeid]:
+        if faulty.calls[nodeid] < plain.calls[nodeid] or (
+            faulty.calls[nodeid] > plain.calls[nodeid] and not replays
+        ):
             yield f"ran {faulty.calls[nodeid]} times, not {plain.calls[nodeid]}: {nodeid}"
     verdicts = {test["nodeid"]: test["verdict"] for test in record["tests"]}
     for nodeid in sorted(verdicts.keys() | faults.keys()):
@@ -150,20 +164,25 @@ def differences(plain, faulty, faults, record):
 
 
 def check(name, suite, options):
-    source, arguments = fetch(name, suite), [*PROJECTS[name].arguments.split(), *options.arguments]
+    source, arguments = fetch(name, suite), PROJECTS[name].arguments.split()
     plain = run(suite, source, "plain", arguments, {})
     if len(plain.passed) < options.faults:
         sys.exit(f"Too few tests of {name} pass without the plugin: {plain.result}")
     chosen = random.Random(options.seed).sample(plain.passed, options.faults)
     faults = {nodeid: KINDS[index % len(KINDS)] for index, nodeid in enumerate(chosen)}
     plugin = ["-p", "pytest_gpuflaky", f"--gpuflaky-json={suite.root / 'record.json'}"]
-    faulty = run(suite, source, "faulty", [*plugin, *arguments], faults)
-    found = list(differences(plain, faulty, faults, suite.record))
+    faulty = run(suite, source, "faulty", [*plugin, *arguments, *options.arguments], faults)
+    found = list(
+        differences(plain, faulty, faults, suite.record, "--gpuflaky-replay=none" not in options.arguments)
+    )
+    notices = [notice["text"] for notice in suite.record["notices"]]
+    found += [text for text in notices if "start cold" in text and PROJECTS[name].needs]
     print(
         f"{name} {PROJECTS[name].version}: {plain.outcomes.total()} tests, {plain.result.counts}, "
         f"{len(faults)} faults, {len(found)} differences, "
         f"{plain.seconds:.0f} s plain, {faulty.seconds:.0f} s with faults",
         *found,
+        *(f"notice: {text}" for text in notices),
         sep="\n  ",
         flush=True,
     )
@@ -172,7 +191,7 @@ def check(name, suite, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"default: {', '.join(PROJECTS)}")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(PROJECTS)}")
     parser.add_argument("--seed", type=int, default=1, help="chooses the tests that fault")
     parser.add_argument("--faults", type=int, default=10, help="in each suite")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="a new folder, for the suites and logs")
@@ -181,10 +200,11 @@ def main():
     options.arguments = words[words.index("--") + 1 : -1]
     if unknown := set(options.suites) - set(PROJECTS):
         parser.error(f"no such suite: {', '.join(unknown)}")
+    chosen = options.suites or [name for name, project in PROJECTS.items() if not project.needs]
     with tempfile.TemporaryDirectory() as temporary:
         folder = (options.keep or Path(temporary)).resolve()
         libraries = build_simulated_driver(folder / "simgpu")
-        same = [check(name, Suite(folder / name, libraries), options) for name in options.suites or PROJECTS]
+        same = [check(name, Suite(folder / name, libraries), options) for name in chosen]
     return 0 if all(same) else 1
 
 
