@@ -1,13 +1,9 @@
-"""What the supervisor and the ranks tell each other, and the folder through which they do.
-
-Each file has one writer, which only appends, and is opened anew for each use. That holds on a network disk.
+"""What the supervisor and the ranks tell each other.
 
 The ranks go in steps: a rank adds a letter to its marks, and waits until every rank has. If all the letters
 are `FREE`, they go on by themselves. Otherwise they wait for the supervisor's next order.
 """
 
-import contextlib
-import fcntl
 import os
 import pickle
 from collections.abc import Iterator
@@ -17,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from pytest_gpuflaky.ipc.journal import JournalWriter, Kind, entries, payload_at, whole_entry
 from pytest_gpuflaky.ipc.link import dumps
 from pytest_gpuflaky.ipc.messages import Resume, Retry, RunState
-from pytest_gpuflaky.ipc.workspace import Workspace
 from pytest_gpuflaky.ladder import Experience, Stop
+from pytest_gpuflaky.ranks.folder import append, read
 from pytest_gpuflaky.records.model import Attempt
 from pytest_gpuflaky.settings import Settings
 
@@ -46,6 +42,7 @@ class Hello(NamedTuple):
     host: str
     pid: int
     pytest_version: str
+    settings: Settings | None
     ranks_on_node: int | None
     """Under torchrun, which a job may start once on each machine."""
 
@@ -123,49 +120,6 @@ class Farewell(NamedTuple):
     conclusion: Any
 
 
-class LaunchFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.orders, self.twice = path / "orders", path / "twice"
-        self.output = (path / "stdout", path / "stderr")
-        self.supervisor_lock = path.parent / "lock"
-
-    def of(self, rank: int) -> "RankFolder":
-        return RankFolder(self.path / str(rank))
-
-    def workspace(self, rank: int) -> Workspace:
-        """It lasts for the whole run."""
-        return Workspace(str(self.path.parent / f"rank-{rank}"))
-
-
-class RankFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.lock, self.marks, self.messages = path / "lock", path / "marks", path / "messages"
-        self.terminated = path / "terminated"
-        """Has something in it once the rank has had SIGTERM."""
-
-
-def append(path: Path | str, data: bytes) -> None:
-    descriptor = _open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-    try:
-        while data:
-            data = data[_write(descriptor, data) :]
-    finally:
-        _close(descriptor)
-
-
-def read(path: Path | str, offset: int, count: int = 1 << 16) -> bytes:
-    try:
-        descriptor = _open(path, os.O_RDONLY)
-    except FileNotFoundError:
-        return b""
-    try:
-        return _pread(descriptor, count, offset)
-    finally:
-        _close(descriptor)
-
-
 def send(path: Path, message: object) -> None:
     append(path, whole_entry(Kind.STATE, 0, dumps(message)))
 
@@ -201,21 +155,3 @@ class AppendingJournal(JournalWriter):
 
     def close(self) -> None:
         """It keeps nothing open."""
-
-
-def hold(path: Path) -> None:
-    """Until this process ends. Unlike a pid, a lock means the same on every machine."""
-    with contextlib.suppress(OSError):
-        fcntl.lockf(_open(path, os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX)
-
-
-def is_held(path: Path) -> bool:
-    """Always False on a disk that has no locks."""
-    try:
-        with path.open("rb") as file:
-            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return True
-    except OSError:
-        pass
-    return False

@@ -1,6 +1,5 @@
 """The two processes of `gpuflaky run`. Whichever of them is killed, the other ends the ranks."""
 
-import contextlib
 import os
 import shutil
 import signal
@@ -12,11 +11,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from pytest_gpuflaky.ipc import process_tree
-from pytest_gpuflaky.ladder import Stop
 from pytest_gpuflaky.problems import InputError
-from pytest_gpuflaky.ranks import channel
-from pytest_gpuflaky.ranks.runner import GroupRunner
-from pytest_gpuflaky.ranks.supervising import GroupSupervisor
+from pytest_gpuflaky.ranks.command import Command
 
 _INTERNAL_ERROR = 3
 _STOPPING = {signal.SIGINT: "Ctrl-C", signal.SIGTERM: "SIGTERM", signal.SIGHUP: "SIGHUP"}
@@ -33,7 +29,7 @@ def run_group(command: Sequence[str], shared: Path | None) -> int:
     process_tree.adopt_orphans()
     spared = process_tree.descendants(front)  # Such as a shell's `>(tee log)`.
     if not (supervisor := os.fork()):
-        _supervise(command, folder, front, heeded)
+        _become_supervisor(Command(command, folder), folder, front, heeded)
     for number in heeded:
         signal.signal(number, lambda number, _: os.kill(supervisor, number))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, heeded)
@@ -62,47 +58,41 @@ def _new_folder(shared: Path | None) -> Path:
     return folder
 
 
-def _supervise(command: Sequence[str], folder: Path, front: int, heeded: Sequence[int]) -> NoReturn:
-    stops: list[Stop] = []
+def _become_supervisor(command: Command, folder: Path, front: int, heeded: Sequence[int]) -> NoReturn:
+    signals: list[str] = []
 
-    def interruption() -> Stop | None:
+    def end(status: int) -> NoReturn:
+        try:
+            command.end()
+            shutil.rmtree(folder, ignore_errors=True)
+            sys.stdout.flush()
+        finally:
+            os._exit(status)
+
+    def stopped_by() -> str | None:
         if os.getppid() != front:  # Nobody is left to report to.
-            _end(runner, folder, _INTERNAL_ERROR)
-        return stops[0] if stops else None
+            end(_INTERNAL_ERROR)
+        return signals[0] if signals else None
 
-    def note(number: int, _: object) -> None:
-        stops.append(Stop(f"The run was stopped by {_STOPPING[signal.Signals(number)]}.", interrupted=True))
-
-    status, runner = _INTERNAL_ERROR, GroupRunner(command, folder, interruption)
     try:
         os.setsid()  # So that a SIGKILL to the user's process group leaves this one to clear up.
         for number in heeded:
-            signal.signal(number, note)
+            signal.signal(number, lambda number, _: signals.append(_STOPPING[signal.Signals(number)]))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, heeded)
-        channel.hold(folder / "lock")
-        supervisor = GroupSupervisor(runner)
-        if (early := supervisor.begin()) is None:
-            from pytest_gpuflaky.ranks.reporting import report
+        command.start({})
+        from pytest_gpuflaky.ranks.runner import GroupRunner
+        from pytest_gpuflaky.ranks.supervising import GroupSupervisor
+
+        supervisor = GroupSupervisor(GroupRunner(command, stopped_by))
+        if (status := supervisor.begin()) is None:
+            from pytest_gpuflaky.ranks.reporting import report  # pytest is imported beside the first tests.
 
             status = report(supervisor)
-            runner.launch.show_the_rest()
-        else:
-            status = early
+        end(status)
     except InputError as error:
-        status = 2
         print(f"Error: {error}", file=sys.stderr)
+        end(2)
     except BaseException:
         traceback.print_exc()
     finally:
-        _end(runner, folder, status)
-
-
-def _end(runner: GroupRunner, folder: Path, status: int) -> NoReturn:
-    try:
-        if hasattr(runner, "launch"):
-            runner.launch.end()
-        shutil.rmtree(folder, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            sys.stdout.flush()
-    finally:
-        os._exit(status)
+        end(_INTERNAL_ERROR)

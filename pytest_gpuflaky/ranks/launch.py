@@ -7,7 +7,7 @@ import platform
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from pytest_gpuflaky.gpu.ranks import current_rank
@@ -16,9 +16,10 @@ from pytest_gpuflaky.ipc.messages import STACK_SIGNAL
 from pytest_gpuflaky.ipc.output import read_since
 from pytest_gpuflaky.ranks import channel
 from pytest_gpuflaky.ranks.channel import ASKING, FREE, LEAVE, LEAVING, LEFT, SKIPPED, XFAILED
+from pytest_gpuflaky.ranks.command import TERMINATE_SECONDS, Command
+from pytest_gpuflaky.ranks.folder import is_held, read
 from pytest_gpuflaky.ranks.member import Member
 from pytest_gpuflaky.ranks.merging import name_ranks
-from pytest_gpuflaky.supervisor.group import Group
 
 GRACE_SECONDS = 5.0
 """For the others to end a test in which one rank has failed."""
@@ -26,8 +27,6 @@ PATIENCE_SECONDS = 60.0
 """For the others to start; and, with no deadline, to end a test that one rank has skipped."""
 _POLL_SECONDS, _SLOW_POLL_SECONDS = 0.005, 0.03
 _SHORT_CLEANUP_SECONDS, _FAILED_CLEANUP_SECONDS, _CLEANUP_SECONDS = 2.0, 30.0, 300.0
-# A launcher needs a moment to end its ranks on other machines.
-_TERMINATE_SECONDS = 3.0
 _SHOWN_BYTES, _LAST_CHARACTERS = 1 << 22, 2000
 _TWICE = (
     "The command runs pytest more than once, and only a whole command can be started again. "
@@ -36,8 +35,9 @@ _TWICE = (
 
 
 class Launch:
-    def __init__(self, path: Path, command: Sequence[str], environ: Mapping[str, str]) -> None:
-        self.folder = channel.LaunchFolder(path)
+    def __init__(self, command: Command) -> None:
+        assert command.group is not None
+        self._command, self._group, self.folder = command, command.group, command.folder
         self.members: list[Member] = []
         """By rank."""
         self.limits: dict[channel.Stage, float | None] = {}
@@ -52,10 +52,6 @@ class Launch:
         self._step, self._stages = 0, list[str]()
         self._clocks: dict[str, float] = {}
         self._offsets: dict[Path, int] = {}
-        path.mkdir()
-        self.folder.orders.touch()
-        with self.folder.output[0].open("ab") as stdout, self.folder.output[1].open("ab") as stderr:
-            self._group = Group(command, environ, stdout=stdout, stderr=stderr)
 
     @property
     def is_whole(self) -> bool:
@@ -132,7 +128,7 @@ class Launch:
 
     def _news_in(self, path: Path) -> bytes:
         offset = self._offsets.get(path, 0)
-        data = channel.read(path, offset, 1) and channel.read(path, offset, _SHOWN_BYTES)
+        data = read(path, offset, 1) and read(path, offset, _SHOWN_BYTES)
         self._offsets[path] = offset + len(data)
         return data
 
@@ -232,7 +228,7 @@ class Launch:
                 member.missed = seconds
         for member in members:
             if member.died_at and member.hello.pid == self._group.pid:
-                member.exit_status = self._group.wait(_TERMINATE_SECONDS)
+                member.exit_status = self._group.wait(TERMINATE_SECONDS)
         self.end()
 
     def see_out(self, seconds: float, is_stopped: Callable[[], bool]) -> int | None:
@@ -249,13 +245,11 @@ class Launch:
         return status
 
     def end(self) -> None:
-        self._group.end(_TERMINATE_SECONDS)
-        self.folder.orders.unlink(missing_ok=True)  # A rank on another machine takes that for its end.
-        _wait(lambda: not any(channel.is_held(each.files.lock) for each in self.members), _TERMINATE_SECONDS)
+        self._command.end()
+        _wait(lambda: not any(is_held(each.files.lock) for each in self.members), TERMINATE_SECONDS)
         for member in self.members:
             member.read_commits()
-            if not member.was_cut:
-                member.read_status()
+            member.read_status()
 
 
 def _wait(is_over: Callable[[], object], seconds: float) -> bool:

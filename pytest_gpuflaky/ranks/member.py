@@ -12,7 +12,9 @@ from pytest_gpuflaky.ipc.journal import JournalReader, Kind
 from pytest_gpuflaky.ipc.messages import AttemptResult
 from pytest_gpuflaky.ipc.output import Mask, Source, read_logs, read_since
 from pytest_gpuflaky.ipc.status import SharedStatus, create_status
+from pytest_gpuflaky.ipc.workspace import Workspace
 from pytest_gpuflaky.ranks import channel
+from pytest_gpuflaky.ranks.folder import LaunchFolder, is_held, read
 from pytest_gpuflaky.ranks.merging import Fate
 from pytest_gpuflaky.settings import Settings
 from pytest_gpuflaky.supervisor.crashes import Death, examine_death, result_of
@@ -23,9 +25,13 @@ _SIGNALS = {"Abort": "SIGABRT", "Segm": "SIGSEGV", "Bus": "SIGBUS", "Float": "SI
 
 
 class Member:
-    def __init__(self, folder: channel.LaunchFolder, number: int) -> None:
-        self.number, self.files, self.workspace = number, folder.of(number), folder.workspace(number)
-        self.hello = channel.Hello(0, "", 0, "", None)
+    def __init__(self, folder: LaunchFolder, number: int) -> None:
+        self.number, self.files, self.workspace = (
+            number,
+            folder.of(number),
+            Workspace(folder.workspace(number)),
+        )
+        self.hello = channel.Hello(0, "", 0, "", None, None)
         self.step, self.marks = 0, ""
         self.request: channel.Request = ("", None)
         self.stage: channel.Stage = "start"
@@ -68,8 +74,8 @@ class Member:
 
     def catch_up(self, launcher_is_gone: bool) -> None:
         """A death is looked for first, so that all that the rank wrote before it is read."""
-        is_dead = not channel.is_held(self.files.lock) if self._has_lock else launcher_is_gone
-        self.marks += channel.read(self.files.marks, len(self.marks)).decode()
+        is_dead = not is_held(self.files.lock) if self._has_lock else launcher_is_gone
+        self.marks += read(self.files.marks, len(self.marks)).decode()
         self.read_commits()
         for subject, value in self._messages.messages():
             if subject == "ask":
@@ -81,7 +87,7 @@ class Member:
             elif not self.was_cut:  # What it meets after that may be our own doing.
                 self.troubles.setdefault(*value)
         if self.request[0] == "hello" and not self.hello.size:
-            self.hello, self._has_lock = self.request[1], channel.is_held(self.files.lock)
+            self.hello, self._has_lock = self.request[1], is_held(self.files.lock)
         if is_dead and self.died_at is None:
             self.was_terminated = not _is_empty(self.files.terminated)
             # A fatal signal's trace dates it better than a poll does.
@@ -92,7 +98,10 @@ class Member:
         self.commits += self._journal.entries(Kind.DONE, Kind.FAILED)
 
     def read_status(self) -> None:
-        self.status = SharedStatus.from_buffer_copy(self.workspace.status.read_bytes())
+        """Another machine's is sure to be up to date only once the rank has ended."""
+        status = SharedStatus.from_buffer_copy(self.workspace.status.read_bytes())
+        if not (self.was_cut and self.status.runs == status.runs > 0):  # It stays where it stood.
+            self.status = status
 
     def has_written_stacks(self) -> bool:
         return not _is_empty(self.workspace.stacks)
@@ -146,4 +155,4 @@ class Member:
 
 
 def _is_empty(path: Path) -> bool:
-    return not channel.read(path, 0, 1)
+    return not read(path, 0, 1)

@@ -32,11 +32,13 @@ from pytest_gpuflaky.plugin.packing import PackedWarning, pack
 from pytest_gpuflaky.plugin.watcher import Watcher
 from pytest_gpuflaky.ranks import channel
 from pytest_gpuflaky.ranks.channel import ASKING, FREE, LEAVE, LEAVING, LEFT, PASSED, SKIPPED, XFAILED
+from pytest_gpuflaky.ranks.folder import LaunchFolder, append, hold, is_held, read
 from pytest_gpuflaky.records.model import Attempt
 from pytest_gpuflaky.settings import Settings
 from pytest_gpuflaky.testprocess.supervised import SupervisedProcess
 
 _SHORTEST_NAP, _LONGEST_NAP, _NAP_SHARE = 2e-5, 0.02, 0.05
+_SPINS = 150
 _TWICE = (
     "This command runs pytest more than once, and `gpuflaky run` can start only the whole command again. "
     "Give each pytest its own `gpuflaky run`."
@@ -48,7 +50,7 @@ _sleep, _time, _exit, _getpid = time.sleep, time.time, os._exit, os.getpid
 class Peers:
     """This rank's end of the channel."""
 
-    def __init__(self, folder: channel.LaunchFolder, number: int, size: int) -> None:
+    def __init__(self, folder: LaunchFolder, number: int, size: int) -> None:
         self.folder, self.number, self.size = folder, number, size
         self.own = folder.of(number)
         self.letters = ""
@@ -56,7 +58,7 @@ class Peers:
         self._others = [str(folder.of(other).marks) for other in range(size) if other != number]
         self._orders = channel.Inbox(folder.orders)
         self.step, self._pid = 0, _getpid()
-        self._sees_locks = channel.is_held(folder.supervisor_lock)
+        self._sees_locks = is_held(folder.supervisor_lock)
 
     def tell(self, subject: str, value: object = None) -> None:
         if _getpid() == self._pid:
@@ -64,7 +66,7 @@ class Peers:
 
     def mark(self, letter: str) -> None:
         if _getpid() == self._pid:
-            channel.append(self.own.marks, letter.encode())
+            append(self.own.marks, letter.encode())
             self.step += 1
 
     def ask(self, subject: str, value: object = None) -> Any:
@@ -78,23 +80,26 @@ class Peers:
             return None
         self.mark(letter)
         for _ in self.naps():
-            while late and (theirs := channel.read(late[-1], step, 1)):
+            while late and (theirs := read(late[-1], step, 1)):
                 self.letters += theirs.decode()
                 late.pop()
-            if not late and FREE.issuperset(self.letters):
-                return None
+            # Orders come first: it may have been another rank's cleanup that set this one free.
             for order in self._orders.messages():
                 return order
+            if not late and FREE.issuperset(self.letters):
+                return None
 
     def naps(self) -> Iterator[None]:
         """Ends this process if the supervisor has gone."""
+        for _ in range(_SPINS):  # Waking from a sleep takes longer than most waits last.
+            yield
         waited = 0.0
         while True:
             yield
             _sleep(nap := min(_SHORTEST_NAP + waited * _NAP_SHARE, _LONGEST_NAP))
             waited += nap
             if nap == _LONGEST_NAP:
-                abandoned = self._sees_locks and not channel.is_held(self.folder.supervisor_lock)
+                abandoned = self._sees_locks and not is_held(self.folder.supervisor_lock)
                 if abandoned or not self.folder.orders.exists():
                     _exit(1)
                 _let_mpi_progress()
@@ -108,11 +113,11 @@ def _let_mpi_progress() -> None:
             mpi.COMM_WORLD.Iprobe()
 
 
-def join(config: pytest.Config) -> tuple[Peers, channel.Welcome] | str:
+def join(config: pytest.Config, settings: Settings) -> tuple[Peers, channel.Welcome] | str:
     """Wait for the other ranks. Returns why this one only observes, if it does."""
     # A test's own pytest is no rank. One that follows this one is a second, and must be refused.
     found = {name: os.environ.pop(name) for name in RUN_VARIABLES if name in os.environ}
-    folder, rank = channel.LaunchFolder(Path(next(iter(found.values())))), current_rank(os.environ)
+    folder, rank = LaunchFolder(Path(next(iter(found.values())))), current_rank(os.environ)
     if not folder.orders.exists():
         print(f"{channel.UNSEEN}, {folder.path.parent}", file=sys.stderr, flush=True)
         return "`gpuflaky run` has no disk in common with this machine"
@@ -120,12 +125,12 @@ def join(config: pytest.Config) -> tuple[Peers, channel.Welcome] | str:
     try:
         peers.own.path.mkdir()
     except FileExistsError:
-        channel.append(folder.twice, b".")
+        append(folder.twice, b".")
         raise pytest.UsageError(_TWICE) from None
-    channel.hold(peers.own.lock)
+    hold(peers.own.lock)
     on_node = os.environ.get("LOCAL_WORLD_SIZE", "") if "TORCHELASTIC_RUN_ID" in os.environ else ""
     on_node_count = int(on_node) if on_node.isdecimal() else None
-    hello = channel.Hello(peers.size, platform.node(), _getpid(), pytest.__version__, on_node_count)
+    hello = channel.Hello(peers.size, platform.node(), _getpid(), pytest.__version__, settings, on_node_count)
     welcome = peers.ask("hello", hello)
     if welcome == channel.OBSERVE:
         return "`gpuflaky run` cannot see every rank"
@@ -165,7 +170,7 @@ class RankProcess(SupervisedProcess):
         plan = Plan(settings, [], dict(os.environ), "", random.getstate() if is_command else None)
         workspace, tracer = peers.folder.workspace(peers.number), 0 if self.is_remote else welcome.pid
         task, state = welcome.jobs[peers.number]
-        job = Job(plan, welcome.number, str(workspace.folder), "", tracer, task, welcome.experience, state)
+        job = Job(plan, welcome.number, workspace, "", tracer, task, welcome.experience, state)
         super().__init__(config, job)
         self.console = _MutedConsole(config)
         peers.tell("secrets", {name: value for name, value in os.environ.items() if looks_secret(name)})

@@ -15,7 +15,7 @@ from pytest_gpuflaky import hookspecs
 from pytest_gpuflaky.compat import pytest_private
 from pytest_gpuflaky.ipc.link import in_background
 from pytest_gpuflaky.ipc.messages import Conclusion, Role, SelectedTest
-from pytest_gpuflaky.plugin import outcomes
+from pytest_gpuflaky.plugin import outcomes, publishing  # noqa: F401 (not left for the end of the run)
 from pytest_gpuflaky.plugin.evidence import is_subtest
 from pytest_gpuflaky.plugin.markers import RuleBook
 from pytest_gpuflaky.plugin.observing import ObservingProcess, halt_now
@@ -23,21 +23,32 @@ from pytest_gpuflaky.plugin.packing import PackedWarning, unpack
 from pytest_gpuflaky.plugin.protocols import LostItem
 from pytest_gpuflaky.plugin.quarantining import HOLD, NOTE
 from pytest_gpuflaky.plugin.run import Run
+from pytest_gpuflaky.problems import InputError
 from pytest_gpuflaky.ranks.merging import name_ranks
 from pytest_gpuflaky.ranks.supervising import NO_TESTS, GroupSupervisor
 from pytest_gpuflaky.records.model import Leak, Notice
 
+# nfplugin would make the cache forget the tests that the ranks have found.
 _ALONE = ("-c", os.devnull, "--noconftest", "-p", "no:faulthandler", "-p", "no:logging", "-p", "no:nfplugin")
 _FOR_THE_RANKS = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS")
 
 
 def report(supervisor: GroupSupervisor) -> int:
     """Runs the tests too. Returns the exit status."""
+    if versions := {each.hello.pytest_version for each in supervisor.runner.launch.members} - {
+        pytest.__version__
+    }:
+        raise InputError(
+            f"The ranks run pytest {min(versions)}, and `gpuflaky run` has {pytest.__version__}. "
+            "Start it from the tests' own environment."
+        )
     for name in _FOR_THE_RANKS:
         os.environ.pop(name, None)
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     reporter = Reporter(supervisor)
-    return int(pytest.main([*_ALONE, *reporter.presentation.arguments], [reporter]))
+    status = pytest.main([*_ALONE, *reporter.presentation.arguments], [reporter])
+    supervisor.runner.launch.show_the_rest()
+    return int(status)
 
 
 class _Group(ObservingProcess):
@@ -84,6 +95,7 @@ class Reporter:
         presentation = supervisor.collections[0].presentation
         assert presentation is not None
         self.presentation = presentation
+        self._status: int | None = None
 
     def pytest_addhooks(self, pluginmanager: pytest.PytestPluginManager) -> None:
         pluginmanager.add_hookspecs(hookspecs)
@@ -100,7 +112,6 @@ class Reporter:
         run.quarantining.collected = self.presentation.collected
         config.pluginmanager.register(run.recorder)
         config.pluginmanager.register(run)
-        config.pluginmanager.unregister(name="nfplugin")  # It would forget the tests that the ranks found.
 
     @pytest.hookimpl(wrapper=True)
     def pytest_report_header(self) -> Generator[None, object, list[str]]:
@@ -137,12 +148,6 @@ class Reporter:
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         supervisor, runner = self._supervisor, self._runner
         supervisor.report = self._log_merged
-        versions = {each.hello.pytest_version for each in runner.launch.members} - {pytest.__version__}
-        if versions:
-            raise pytest.UsageError(
-                f"The ranks run pytest {min(versions)}, and `gpuflaky run` has {pytest.__version__}. "
-                "Start it from the tests' own environment."
-            )
         supervisor.run()
         self._log_the_rest(session)
         if stop := runner.stop():
@@ -164,7 +169,7 @@ class Reporter:
         hook.pytest_runtest_logstart(**test)
         for report in reports:
             if record := getattr(report, "gpuflaky", None):
-                record["reproduce"] = with_launcher(record["reproduce"], self._runner.command)
+                record["reproduce"] = with_launcher(record["reproduce"], self._runner.command.words)
             hook.pytest_runtest_logreport(report=report)
         hook.pytest_runtest_logfinish(**test)
         for warning in recorded:
@@ -201,8 +206,6 @@ class Reporter:
             pytest.exit(worst.reason, worst.status or int(session.testsfailed > 0))
         elif not session.testsfailed:
             self._status = worst.status
-
-    _status: int | None = None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:

@@ -3,22 +3,24 @@
 import contextlib
 import os
 import platform
+import shutil
 import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_gpuflaky.gpu.blocking import BLOCKING_VARIABLES
 from pytest_gpuflaky.ipc.journal import JournalReader
 from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest, Resume, Retry, SelectedTest, never_ran
 from pytest_gpuflaky.ipc.status import Phase
+from pytest_gpuflaky.ipc.workspace import Workspace
 from pytest_gpuflaky.ladder import MINIMUM_RETRY_SECONDS, Experience, Stop
 from pytest_gpuflaky.monitor import GPU_LOST, MachineMonitor
-from pytest_gpuflaky.options import OPTIONS, RUN_VARIABLES
+from pytest_gpuflaky.options import OPTIONS
 from pytest_gpuflaky.ranks import channel
+from pytest_gpuflaky.ranks.command import Command
 from pytest_gpuflaky.ranks.launch import GRACE_SECONDS, PATIENCE_SECONDS, Launch
 from pytest_gpuflaky.ranks.member import Member
 from pytest_gpuflaky.ranks.merging import Fate, failed_by_itself, merge
@@ -35,14 +37,13 @@ Requests = dict[int, channel.Request]
 
 
 class GroupRunner:
-    """`interruption` says whether a signal has asked the run to stop."""
+    """`command` has had its first start. `stopped_by` names the signal that has come, if one has."""
 
     settings: Settings
     machine: MachineMonitor
 
-    def __init__(self, command: Sequence[str], folder: Path, interruption: Callable[[], Stop | None]) -> None:
-        self.command, self._folder, self._interruption = command, folder, interruption
-        self.environ = dict(os.environ)
+    def __init__(self, command: Command, stopped_by: Callable[[], str | None]) -> None:
+        self.command, self.environ, self._stopped_by = command, command.environ, stopped_by
         self.experience, self.start_seconds = Experience(), 0.0
         self.notices: list[Notice] = []
         self.journals: list[JournalReader] = []
@@ -56,23 +57,15 @@ class GroupRunner:
         self._stopped_at = self._checked_at = 0.0
         self._secrets: list[dict[str, str]] = []
         self._pids: list[int] = []
-        self._number, self._seed = -1, 1 + int.from_bytes(os.urandom(3), "big")
-        self._changes = {
-            "PYTEST_PLUGINS": f"pytest_gpuflaky,{os.environ.get('PYTEST_PLUGINS', '')}".strip(",")
-        }
-        if os.environ.get("PYTHONHASHSEED", "random") in ("", "random"):
-            # Parameters taken from a set must come in the same order in every process.
-            self._changes["PYTHONHASHSEED"] = str(self._seed)
 
     def start(self, task: Resume | Retry | None, deadlines: Deadlines) -> list[channel.Collection] | None:
         """Returns once every rank has collected its tests, or None if that will not be."""
         if task is not None:
             self.memory.wait_for_room()
-        self._number += 1
-        path = self._folder / f"launch-{self._number}"
-        blocking = BLOCKING_VARIABLES if isinstance(task, Retry) and task.rung == "blocking" else {}
-        environ = self.environ | self._changes | blocking | dict.fromkeys(RUN_VARIABLES, str(path))
-        self.launch = launch = Launch(path, self.command, environ)
+            self.command.start(
+                BLOCKING_VARIABLES if isinstance(task, Retry) and task.rung == "blocking" else {}
+            )
+        self.launch = launch = Launch(self.command)
         launch.shown = () if task else (1, 2)  # What it prints as it starts is shown once.
         launch.limits["start"] = max(10 * self.start_seconds, MINIMUM_RETRY_SECONDS) if task else None
         self.set_deadlines(deadlines)
@@ -104,16 +97,19 @@ class GroupRunner:
             whole = task.replay._replace(seconds=float("inf"))
             task = task._replace(replay=whole) if isinstance(task, Resume) else replace(task, replay=whole)
         welcome = channel.Welcome(
-            self._number,
+            self.command.number,
             platform.node(),
             os.getpid(),
-            self._seed,
+            self.command.seed,
             {each.variable: self.environ[each.variable] for each in OPTIONS if each.variable in self.environ},
-            {name: (ours, self.environ.get(name)) for name, ours in self._changes.items()},
+            {name: (ours, self.environ.get(name)) for name, ours in self.command.changes.items()},
             self.experience,
             {number: (_for_rank(task, each), each.state) for number, each in enumerate(self.journals)},
         )
         launch.answer(welcome)
+        if task is None and (settings := launch.members[0].hello.settings):  # While the ranks collect.
+            self.settings, self.machine = settings, MachineMonitor(settings, self.environ, self.notices)
+            self.machine.watch()
         self._pids += [each.hello.pid for each in launch.members if each.hello.host == welcome.host]
         return True
 
@@ -138,7 +134,7 @@ class GroupRunner:
         )
 
     def is_interrupted(self) -> bool:
-        return self._interruption() is not None
+        return self._stopped_by() is not None
 
     def stop(self) -> Stop | None:
         now = time.monotonic()
@@ -146,7 +142,8 @@ class GroupRunner:
             self._checked_at = now
             if self.machine.has_lost_a_gpu():
                 self.request_stop(GPU_LOST)
-        return self._interruption() or self._stop
+        name = self._stopped_by()
+        return Stop(f"The run was stopped by {name}.", interrupted=True) if name else self._stop
 
     def request_stop(self, stop: Stop) -> None:
         if self._stop is None:
@@ -156,21 +153,22 @@ class GroupRunner:
         """After a launch that did not finish the run."""
         self.launch.wind_up(self.is_interrupted)
         self.read_journals()
+        for member, journal in zip(self.launch.members, self.journals, strict=False):
+            if coverage := journal.state.coverage_file:
+                journal.state.coverage_file = ""
+                # The next launch would erase it, taking it for an earlier run's.
+                with contextlib.suppress(OSError):
+                    shutil.move(coverage, member.workspace.coverage(self.command.number))
 
     def read_journals(self) -> None:
         for member, journal in zip(self.launch.members, self.journals, strict=False):
             self._secrets += member.secrets
             if self.launch.is_whole:
                 journal.catch_up(member.status.index)
-            if coverage := journal.state.coverage_file:
-                journal.state.coverage_file = ""
-                # The next launch would erase it, taking it for an earlier run's.
-                with contextlib.suppress(OSError):
-                    os.replace(coverage, member.workspace.coverage(self._number))
 
     @cached_property
     def _selected(self) -> list[SelectedTest]:
-        return self.launch.folder.workspace(0).read_selection()
+        return Workspace(self.launch.folder.workspace(0)).read_selection()
 
     @property
     def selection(self) -> list[SelectedTest]:
@@ -209,9 +207,9 @@ class GroupRunner:
         journal = self.journals[member.number] if self.journals else JournalReader(member.workspace.journal)
         return member.death(journal, getattr(self, "settings", None), self.mask)
 
-    def last_result(self, members: Sequence[Member], is_retry: bool) -> tuple[Member, AttemptResult]:
-        """What these ranks showed about the test that they were running, and the rank that stands for all."""
-        root = self.settings.root
+    def last_result(self, is_retry: bool) -> tuple[Member, AttemptResult]:
+        """What the ranks showed about the test that they were running, and the rank that stands for all."""
+        root, members = self.settings.root, self.launch.members
         fates = [each.fate(self.journals[each.number], partial(self.death, each), root) for each in members]
         cause, result = merge(fates, len(self.journals), self.suspect if is_retry else None)
         member, journal = self.launch.members[cause.rank], self.journals[cause.rank]
@@ -236,16 +234,15 @@ class GroupRunner:
 
     def retry(self, retry: Retry, deadlines: Deadlines) -> AttemptResult | None:
         """None if the run was interrupted meanwhile."""
-        if self.start(replace(retry, narrow=False), deadlines) is not None:
+        if is_started := self.start(replace(retry, narrow=False), deadlines) is not None:
             self.launch.answer(self.agreed)
             self.watch()
         self.clear_up()
         if self.is_interrupted():
             return None
-        members = self.launch.members
-        begun = [each for each in members if each.stage != "start" and each.status.phase != Phase.REPLAYING]
-        if begun and not any(each.status.phase == Phase.REPLAYING for each in members):
-            return self.last_result([each for each in members if each in begun or each.died_at], True)[1]
+        phases = {each.status.phase for each in self.launch.members}
+        if is_started and max(phases) >= Phase.SETUP and Phase.REPLAYING not in phases:
+            return self.last_result(is_retry=True)[1]
         return never_ran(*self.why_it_ended())
 
     def why_it_ended(self) -> tuple[str, str]:

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest, Ran, Replay, Resume
 from pytest_gpuflaky.ipc.status import Phase
 from pytest_gpuflaky.ladder import Stop
-from pytest_gpuflaky.monitor import MachineMonitor
 from pytest_gpuflaky.ranks import channel
 from pytest_gpuflaky.ranks.launch import GRACE_SECONDS
 from pytest_gpuflaky.ranks.member import Member
@@ -60,8 +59,6 @@ class GroupSupervisor:
         if not self.collections:
             return self._end_without_tests()
         runner.settings = settings = self.collections[0].settings
-        runner.machine = MachineMonitor(settings, runner.environ, runner.notices)
-        runner.machine.watch()
         runner.agreed = self._agree(self.collections)
         runner.answer, runner.on_poll = self._answer, self._report_commits
         self.retrying = Retrying(runner, settings, lambda: next(self._retried) < settings.max_retried)
@@ -123,9 +120,9 @@ class GroupSupervisor:
             self._report_commits(at_end=True)
             if runner.launch.problem:
                 self._stop(runner.launch.problem)
-            self._take_stock()
             if runner.settings.mode == "observe" and not runner.stop():
                 self._stop("The run needs a new process, and --gpuflaky-mode is observe.")
+            self._take_stock()
             stop = runner.stop()
             if why := stop.reason if stop else self.lost_because:
                 return self.retrying.give_up(why)
@@ -147,9 +144,9 @@ class GroupSupervisor:
             launch.shown = (1,)  # The launcher is about to complain of an exit status that we explain.
         launch.is_held_back = True  # What a script prints after pytest belongs after the summary.
         launch.answer(None)
-        status = launch.see_out(launch.limits["finish"] or math.inf, runner.is_interrupted)
         self._report_commits(at_end=True)
         runner.read_journals()
+        status = launch.see_out(launch.limits["finish"] or math.inf, runner.is_interrupted)
         self.retrying.give_up("The ranks left pytest early.")
         if launch.problem:
             self._fail(launch.problem)
@@ -222,9 +219,7 @@ class GroupSupervisor:
         in_test = [each for each in members if self._is_in_a_test(each)]
         replaying = [each for each in members if each.status.phase == Phase.REPLAYING]
         has_quit = any(each.farewell for each in members)
-        if runner.stop() and not any(
-            each.failed_at and runner.journals[each.number].pending for each in in_test
-        ):
+        if runner.stop() and not any(map(self._has_result, in_test)):
             if in_test:
                 name = runner.selection[in_test[0].status.index].nodeid
                 runner.notices.append(Notice(f"{name} was killed before it ended."))
@@ -234,6 +229,12 @@ class GroupSupervisor:
             self._settle(in_test)
         elif not (self._commits and all(each.has_left and not each.failed_at for each in members)):
             self._note_ending(has_quit)
+
+    def _has_result(self, member: Member) -> bool:
+        journal = self.runner.journals[member.number]
+        results = [journal.so_far] if journal.so_far else journal.pending.results if journal.pending else []
+        is_lost = bool(member.missed or member.died_at) and not self.runner.is_interrupted()
+        return is_lost or any(each.attempt.outcome == "failed" for each in results)
 
     def _has_failure(self, members: Sequence[Member]) -> bool:
         """Before any rank left pytest."""
@@ -258,8 +259,7 @@ class GroupSupervisor:
         """Decide about the test that the ranks were running."""
         runner, index = self.runner, in_test[0].status.index
         is_retry = bool((known := self.retrying.pending) and known.index == index and known.in_place)
-        involved = [each for each in runner.launch.members if each in in_test or each.died_at or each.was_cut]
-        member, result = runner.last_result(involved, is_retry)
+        member, result = runner.last_result(is_retry)
         pending = runner.journals[(member if member in in_test else in_test[0]).number].pending
         replayed = min(each.status.replayed for each in in_test)
         self._fruitless, self._last_shown = 0, index

@@ -87,11 +87,10 @@ class Activation:
             raise pytest.UsageError(
                 "xdist's workers and --pdb do not work under `gpuflaky run`. Drop either."
             )
-        self._settings(options)  # Bad ones are refused before the other ranks wait for this one.
-        joined = self._incompatibility or join(self._config)
+        joined = self._incompatibility or join(self._config, self._settings(options))
         if isinstance(joined, str):
             self._obstacle = joined
-        else:
+        else:  # Joining may have added settings.
             self._process = RankProcess(self._config, self._settings(options), *joined)
             self._rank = RankSession(self._process)
 

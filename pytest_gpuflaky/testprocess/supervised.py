@@ -343,8 +343,11 @@ class SupervisedProcess(ObservingProcess):
             self._is_new = False
             setattr(report, NEW_PROCESS, True)
         self._note_basetemp()
-        if (variables := other_plugins.raw_environment()) != self._variables:
-            self._variables = dict(variables)
+        variables = dict(other_plugins.raw_environment())
+        for name in ("PYTEST_CURRENT_TEST", b"PYTEST_CURRENT_TEST"):  # It changes with every test.
+            variables.pop(name, None)
+        if variables != self._variables:
+            self._variables = variables
             if news := {pair for pair in os.environ.items() if looks_secret(pair[0])} - self._secrets:
                 self._secrets |= news
                 self.ask("note_variables", dict(news))

@@ -24,7 +24,7 @@ RUN, PYTEST = (sys.executable, "-m", "pytest_gpuflaky", "run", "--"), ("-m", "py
 GREEN = """
     import time
     @pytest.mark.parametrize("case", range(500))
-    def test_it(case): gpu.run(); time.sleep(0.02)
+    def test_it(case): gpu.run(); time.sleep(0.02); {}
 """
 FAULT = """
     import time
@@ -45,9 +45,9 @@ MANY = """
 """
 
 
-def green_ratio(ranks, pairs):
+def green_ratio(ranks, pairs, with_collective):
     """The median over pairs of runs, which take turns at going first."""
-    ranks.write_tests(GREEN)
+    ranks.write_tests(GREEN.format("total(1)" if with_collective else "pass"))
 
     def seconds(*prefix):
         began = time.monotonic()
@@ -59,7 +59,8 @@ def green_ratio(ranks, pairs):
     times = [{p: seconds(*p) for p in ((), RUN)[:: -1 if pair % 2 else 1]} for pair in range(pairs)]
     ratios = sorted(each[RUN] / each[()] for each in times)
     bare, ratio = statistics.median(each[()] for each in times), statistics.median(ratios)
-    print(f"  a green run: {ratio:.3f}x of {bare:.1f} s, {ratios[0]:.3f} to {ratios[-1]:.3f} (goal 1.05x)")
+    kind = "a collective in each test" if with_collective else "no collective"
+    print(f"  green, {kind}: {ratio:.3f}x of {bare:.1f} s, {ratios[0]:.3f} to {ratios[-1]:.3f} (goal 1.05x)")
     return ratio <= 1.05
 
 
@@ -108,7 +109,8 @@ def main():
         for launcher in options.launchers:
             print(f"{launcher}:", flush=True)
             ranks = Ranks(Suite(Path(scratch, launcher), driver), launcher)
-            met += [green_ratio(ranks, options.pairs), time_to_end(ranks)]
+            met += [green_ratio(ranks, options.pairs, each) for each in (True, False)]
+            met.append(time_to_end(ranks))
             if launcher == "mpirun":  # 32 copies of torch need more memory than most machines have to spare.
                 met.append(many_ranks(ranks))
     sys.exit(0 if all(met) else 1)

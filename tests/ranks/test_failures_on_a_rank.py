@@ -81,7 +81,13 @@ def test_a_skip_on_some_ranks_is_a_pass_and_on_all_a_skip(ranks):
 
 
 def test_a_skip_that_leaves_the_rest_hanging_is_a_failure(ranks):
-    ranks.write_tests(f"def test_bad(): RANK and pytest.skip('not here'); total(1)\n{NEXT}")
+    """Rank 1's cleanup sets rank 0 free, which must not make it a pass."""
+    ranks.write_tests(f"""
+        @pytest.fixture(scope="session", autouse=True)
+        def group(): yield; total(0)
+        def test_bad(): RANK and pytest.skip("not here"); total(1)
+        {NEXT}
+    """)
     result = ranks.pytest("--gpuflaky-timeout=3")
     assert (result.status, ranks.outcomes) == (1, {"test_bad": "failure", "test_next": "passed"}), result
     assert "rank 1 skipped" in result.stdout
