@@ -76,7 +76,7 @@ def _precedence(fate: Fate, suspect: int | None) -> tuple[float, ...]:
         return 3, fate.rank
     if attempt.outcome == "skipped":  # In a retry, the suspect's skip proves nothing.
         return 5 if fate.rank == suspect else 7, fate.rank
-    return 6, attempt.error is None, not attempt.context_ruined, fate.rank
+    return 6, attempt.error is None, not attempt.context_ruined, fate.rank != suspect, fate.rank
 
 
 def failed_alike(attempts: Sequence[Attempt | None]) -> bool:

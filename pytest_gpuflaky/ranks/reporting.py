@@ -30,7 +30,6 @@ from pytest_gpuflaky.records.model import Leak, Notice
 
 # nfplugin would make the cache forget the tests that the ranks have found.
 _ALONE = ("-c", os.devnull, "--noconftest", "-p", "no:faulthandler", "-p", "no:logging", "-p", "no:nfplugin")
-_FOR_THE_RANKS = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS")
 
 
 def report(supervisor: GroupSupervisor) -> int:
@@ -42,11 +41,11 @@ def report(supervisor: GroupSupervisor) -> int:
             f"The ranks run pytest {min(versions)}, and `gpuflaky run` has {pytest.__version__}. "
             "Start it from the tests' own environment."
         )
-    for name in _FOR_THE_RANKS:
-        os.environ.pop(name, None)
-    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     reporter = Reporter(supervisor)
-    status = pytest.main([*_ALONE, *reporter.presentation.arguments], [reporter])
+    # Not as arguments, which would find their way into a command to reproduce.
+    options = shlex.join([*_ALONE, *reporter.presentation.arguments])
+    os.environ.update(PYTEST_ADDOPTS=options, PYTEST_PLUGINS="", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    status = pytest.main([], [reporter])
     supervisor.runner.launch.show_the_rest()
     return int(status)
 

@@ -138,6 +138,37 @@ def test_last_words_are_heard_without_capture_and_prints_are_shown(suite, hasty)
     assert [result.stdout.count(f"hello from {rank}") for rank in (0, 1)] == [1, 1]
 
 
+def test_memory_that_one_rank_has_kept_makes_a_victim_at_the_first_retry(suite, hasty):
+    hasty.write_tests("""
+        kept = []
+        def test_leaks(): RANK and kept.append(gpu.Buffer(60))
+        def test_needs(): RANK and gpu.Buffer(40)
+    """)
+    result = hasty.pytest()
+    test = suite.recorded("test_needs")
+    assert (test["verdict"], test["culprits"]) == ("victim", ["test_it.py::test_leaks"]), result
+    assert len(test["attempts"]) == 2
+
+
+def test_a_lost_card_stops_every_rank_red(suite, hasty):
+    hasty.write_tests("""
+        import pathlib, time
+        xids = pathlib.Path(os.environ["SIMGPU_DIR"], "xid.0")
+        def test_loses(): gpu.run(); xids.write_text("79\\n"); time.sleep(999)
+        def test_after(): gpu.attempt("after")
+    """)
+    result = hasty.pytest()
+    assert (result.status, suite.calls("after"), hasty.launches) == (1, 0, 1), result
+    assert "A GPU is lost" in result.stdout
+
+
+def test_observe_mode_ends_the_run_at_the_first_fault(suite, hasty):
+    hasty.write_tests(f"def test_flaky(): RANK and gpu.flake()\n{NEXT}")
+    result = hasty.pytest("--gpuflaky-mode=observe")
+    assert (result.status, result.counts, hasty.launches) == (1, {"failed": 1}, 1), result
+    assert suite.recorded("test_flaky")["reproduce"].endswith(" -m pytest test_it.py::test_flaky")
+
+
 def test_maxfail_counts_the_failures_of_every_rank(patient):
     patient.write_tests("""
         @pytest.mark.parametrize("bad", [0, 1, 0])
