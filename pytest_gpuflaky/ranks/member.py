@@ -39,6 +39,8 @@ class Member:
         self.commits: deque[tuple[int, bytes]] = deque()
         self.troubles: dict[int, float] = {}
         """By step, when it first failed."""
+        self.shortage: tuple[str, ...] | None = None
+        """The cards on which it has just run out of memory."""
         self.died_at: float | None = None
         self.was_cut = self.was_terminated = False
         self.exit_status: int | None = None
@@ -82,7 +84,9 @@ class Member:
                 self.request = value
             elif subject == "stage":
                 self.stage = value
-            elif subject == "secrets":
+            elif subject == "out_of_memory":
+                self.shortage = value
+            elif subject == "note_variables":
                 self.secrets.append(value)
             elif not self.was_cut:  # What it meets after that may be our own doing.
                 self.troubles.setdefault(*value)

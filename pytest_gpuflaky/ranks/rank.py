@@ -173,7 +173,7 @@ class RankProcess(SupervisedProcess):
         job = Job(plan, welcome.number, workspace, "", tracer, task, welcome.experience, state)
         super().__init__(config, job)
         self.console = _MutedConsole(config)
-        peers.tell("secrets", {name: value for name, value in os.environ.items() if looks_secret(name)})
+        self.ask("note_variables", {name: value for name, value in os.environ.items() if looks_secret(name)})
 
     def _attach(self) -> None:
         self._journal = channel.AppendingJournal(self.workspace.journal)
@@ -191,8 +191,8 @@ class RankProcess(SupervisedProcess):
 
     def ask(self, *request: object) -> Any:
         """Of the supervisor's services, a rank needs only these."""
-        if request[0] == "note_variables":
-            self.peers.tell("secrets", request[1])
+        if request[0] in ("note_variables", "out_of_memory"):
+            self.peers.tell(str(request[0]), request[1])
         if request == ("inlets", [1, 2]):  # Not for a replay, nor where pytest captures.
             return dict(enumerate(map(str, self.workspace.streams), start=1))
         return {} if request[0] == "inlets" else None

@@ -12,6 +12,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from pytest_gpuflaky.gpu.blocking import BLOCKING_VARIABLES
+from pytest_gpuflaky.ipc import process_tree
 from pytest_gpuflaky.ipc.journal import JournalReader
 from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest, Resume, Retry, SelectedTest, never_ran
 from pytest_gpuflaky.ipc.status import Phase
@@ -127,6 +128,10 @@ class GroupRunner:
     def _goes_on(self) -> bool:
         """After a lost GPU, the running test gets a moment to show how it fails."""
         self.on_poll()
+        for member in self.launch.members:
+            if member.shortage is not None and member.hello.host == platform.node():
+                self.memory.look(member.shortage, member.hello.pid)
+            member.shortage = None
         stop = self.stop()
         is_finishing = all(each.stage == "finish" for each in self.launch.members)
         return not stop or (
@@ -151,7 +156,7 @@ class GroupRunner:
 
     def clear_up(self) -> None:
         """After a launch that did not finish the run."""
-        self.launch.wind_up(self.is_interrupted)
+        self.launch.wind_up(lambda: bool(self.stop() or self.launch.problem))
         self.read_journals()
         for member, journal in zip(self.launch.members, self.journals, strict=False):
             if coverage := journal.state.coverage_file:
@@ -182,7 +187,11 @@ class GroupRunner:
             time.sleep(seconds)
             return self.stop() is None
 
-        return MemoryKeeper(self.machine, self.environ, self.settings.wait, self._pids.copy, pause, self.say)
+        return MemoryKeeper(self.machine, self.environ, self.settings.wait, self._own_pids, pause, self.say)
+
+    def _own_pids(self) -> list[int]:
+        """NVML can still list a process that has just ended."""
+        return [*self._pids, *process_tree.descendants(os.getpid())]
 
     def find_leaks(self, pending: PendingTest) -> None:
         self.memory.find_leaks(pending)
@@ -228,7 +237,9 @@ class GroupRunner:
         return member, self.memory.explain(result, None if is_retry else journal.ran)
 
     def examine(self, result: AttemptResult) -> Attempt:
-        attempt = self.machine.examine(result.attempt, result.cards, self.launch.step_began_at, self._pids)
+        attempt = self.machine.examine(
+            result.attempt, result.cards, self.launch.step_began_at, self._own_pids()
+        )
         self._checked_at = 0
         return attempt
 

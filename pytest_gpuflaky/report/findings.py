@@ -159,7 +159,8 @@ class Finding:
 
     @property
     def next_step(self) -> str:
-        diagnose = shlex.join(["gpuflaky", "diagnose", self.test.nodeid])
+        launcher = [] if self.test.first_failed_rank is None else ["--launcher", "LAUNCHER"]
+        diagnose = shlex.join(["gpuflaky", "diagnose", self.test.nodeid, *launcher])
         if self.kind == "flaky":
             if self.test.issue:
                 return f"Follow it up in {self.test.issue}"
