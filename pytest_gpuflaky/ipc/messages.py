@@ -22,10 +22,10 @@ JOB_VARIABLE = "_GPUFLAKY_JOB"
 """Tells a spawned process where to ask for its job. The process removes it at once."""
 STACK_SIGNAL: int | None = signal.SIGRTMIN + 7 if sys.platform == "linux" else None
 """Makes a test process write its stacks, even while a kernel holds the GIL."""
-RELAYED_SIGNALS = tuple(
-    getattr(signal, f"SIG{name}")
-    for name in ("INT", "TERM", "HUP", "QUIT", "ABRT", "USR1", "USR2", "ALRM", "XCPU")
-    if hasattr(signal, f"SIG{name}")
+_NAMED_SIGNALS = ("INT", "TERM", "HUP", "QUIT", "ABRT", "USR1", "USR2", "ALRM", "XCPU", "PWR", "WINCH")
+RELAYED_SIGNALS = (
+    *(getattr(signal, f"SIG{name}") for name in _NAMED_SIGNALS if hasattr(signal, f"SIG{name}")),
+    *(set(range(signal.SIGRTMIN, signal.SIGRTMAX + 1)) - {STACK_SIGNAL} if sys.platform == "linux" else ()),
 )
 """Those that are meant for the tests, whichever process of the run they are sent to."""
 

@@ -117,11 +117,23 @@ class PytestMainCaller:
     def run(self) -> int | None:
         """Returns None if pytest is to go on, into a session that only the listeners hear."""
         if not self._listeners:
-            return self._run_tests(None)
+            status = self._run_tests(None)
+            return self._look_in_caller() if status == pytest.ExitCode.NO_TESTS_COLLECTED else status
         self._dismiss_plugins()
         self._config.add_cleanup(self._workspace.remove)  # A listener may end the session before the tests.
         self._config.pluginmanager.register(self)
         return None
+
+    def _look_in_caller(self) -> int:
+        """PyTorch's runner collects from the calling script's memory, and takes "no tests" for success."""
+        given, script = self._config.invocation_params, getattr(sys.modules.get("__main__"), "__file__", None)
+        paths = (os.path.realpath(given.dir / str(word).partition("::")[0]) for word in given.args)
+        if self._hazard is None or script is None or os.path.realpath(script) not in paths:
+            return pytest.ExitCode.NO_TESTS_COLLECTED
+        print(
+            "gpuflaky: a new process found no tests, so they are looked for in the caller.", file=sys.stderr
+        )
+        return pytest.main([*map(str, given.args), "--gpuflaky-mode=observe"], given.plugins)
 
     def run_after_incident(self, console: pytest_private.Console) -> None:
         """The tests run here first."""

@@ -181,7 +181,8 @@ class Watchdog:
         self.request_stop(_TERMINATED)
 
     def _pass_on(self, number: int, send: bool) -> None:
-        self._passed_on[number] = time.monotonic()
+        if number != getattr(signal, "SIGWINCH", None):  # That ends no process.
+            self._passed_on[number] = time.monotonic()
         if send and self._process is None:
             self._undelivered.append(number)
         elif send:

@@ -126,6 +126,27 @@ def test_a_run_that_must_survive_anything_is_spawned_and_says_so(suite, argument
     assert (result.counts, suite.verdicts) == ({"passed": 1, "failed": 2}, {"test_faults": "flaky"}), result
 
 
+@pytest.mark.parametrize("prelude", ["", "gpu.run()", "gpu.run(); os.environ['GPUFLAKY_TIMEOUT'] = '200'"])
+def test_tests_that_live_in_the_caller_are_found(suite, prelude):
+    suite.write(
+        "conftest.py",
+        """
+        import __main__, pytest
+        class CallingScript(pytest.Module):
+            def _getobj(self): return __main__
+        def pytest_pycollect_makemodule(module_path, parent):
+            return CallingScript.from_parent(parent, path=module_path)
+        """,
+    )
+    suite.write_tests(f"""
+        def test_bug(): assert False
+        {prelude}
+        raise SystemExit(pytest.main([__file__, "-p", "pytest_gpuflaky"]))
+    """)
+    result = suite.run(sys.executable, "test_it.py")
+    assert (result.status, result.counts) == (1, {"failed": 1}), result
+
+
 def test_a_time_out_of_the_failed_test_does_not_end_the_waiting_caller(suite):
     suite.write_tests("""
         import threading

@@ -37,7 +37,7 @@ def signalled(suite, number):
     return finish(process)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGRTMIN + 2])
 def test_a_signal_reaches_the_suites_own_handler(suite, number):
     suite.write(
         "conftest.py", f"import os, signal\nsignal.signal({number:d}, lambda got, _: os._exit(got + 30))"
