@@ -4,6 +4,7 @@ The ranks go in steps: a rank adds a letter to its marks, and waits until every 
 are `FREE`, they go on by themselves. Otherwise they wait for the supervisor's next order.
 """
 
+import hashlib
 import os
 import pickle
 from collections.abc import Iterator
@@ -57,6 +58,8 @@ class Welcome(NamedTuple):
     """The user's settings, which a launcher may not pass on to other machines."""
     restore: dict[str, tuple[str, str | None]]
     """Each variable that was changed only to start the ranks: our value, and the user's."""
+    known: frozenset[bytes]
+    """The `digest` of each of the supervisor's variables. A rank need not write those secrets to the disk."""
     experience: Experience
     jobs: dict[int, tuple[Resume | Retry | None, RunState]]
     """By rank."""
@@ -118,6 +121,10 @@ class Farewell(NamedTuple):
     summary: str
     """What its plugins added to the terminal's."""
     conclusion: Any
+
+
+def digest(value: str) -> bytes:
+    return hashlib.sha256(os.fsencode(value)).digest()[:8]
 
 
 def send(path: Path, message: object) -> None:

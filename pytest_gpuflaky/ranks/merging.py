@@ -17,6 +17,8 @@ _ECHO = re.compile(
 )
 _COLLECTIVE = re.compile(r"barrier|reduce|bcast|broadcast|gather|scatter|to_?all|recv|send", re.IGNORECASE)
 _MESSAGE_CHARACTERS = 120
+# A failure is noted only after the test's `finally` clauses, which may have closed the connections.
+_NOTING_SECONDS = 2.0
 
 
 class Fate(NamedTuple):
@@ -50,7 +52,8 @@ def merge(fates: Sequence[Fate], size: int, suspect: int | None = None) -> tuple
     attempt = replace(
         cause.attempt,
         # A failure of another rank's own, which a retry must not hide.
-        ordinary_failure=cause.attempt.ordinary_failure or any(map(failed_by_itself, others)),
+        ordinary_failure=cause.attempt.ordinary_failure
+        or any(failed_by_itself(fate, cause) for fate in others),
         launch_blocking=all(fate.attempt.launch_blocking for fate in (cause, *filter(_has_passed, others))),
     )
     if size > 1 and (attempt.outcome == "failed" or attempt.error):
@@ -58,8 +61,10 @@ def merge(fates: Sequence[Fate], size: int, suspect: int | None = None) -> tuple
     return cause, cause.result._replace(attempt=attempt, cut_short=min(scopes, key=len, default=None))
 
 
-def failed_by_itself(fate: Fate) -> bool:
-    return fate.attempt.ordinary_failure and not fate.is_echo
+def failed_by_itself(fate: Fate, cause: Fate) -> bool:
+    """An echo does not come before its cause."""
+    is_earlier = cause.state == "own" and fate.failed_at + _NOTING_SECONDS < cause.failed_at
+    return fate.attempt.ordinary_failure and (is_earlier or not fate.is_echo)
 
 
 def _has_passed(fate: Fate) -> bool:
@@ -105,6 +110,8 @@ def _in_words(fate: Fate, cause: Fate) -> str:
         return "xfailed" if fate.state == "xfailed" else attempt.outcome
     if attempt.ending == "finished" and failed_alike([attempt, cause.attempt]):
         return "failed alike"
+    if attempt.ending == "crashed" and not (attempt.error or fate.is_echo):
+        return "died too"
     line = attempt.message.partition("\n")[0][:_MESSAGE_CHARACTERS].rstrip(".")
     return "lost contact" if fate.is_echo else f"failed too ({line})"
 

@@ -17,7 +17,6 @@ from typing import Any, NoReturn, cast
 import pytest
 
 from pytest_gpuflaky.compat import pytest_private
-from pytest_gpuflaky.gpu.environment import looks_secret
 from pytest_gpuflaky.gpu.model import Environment
 from pytest_gpuflaky.gpu.ranks import current_rank
 from pytest_gpuflaky.ipc.messages import AttemptResult, Conclusion, Job, PendingTest, Plan
@@ -173,7 +172,8 @@ class RankProcess(SupervisedProcess):
         job = Job(plan, welcome.number, workspace, "", tracer, task, welcome.experience, state)
         super().__init__(config, job)
         self.console = _MutedConsole(config)
-        self.ask("note_variables", {name: value for name, value in os.environ.items() if looks_secret(name)})
+        unknown = {pair for pair in self._secrets if channel.digest(pair[1]) not in welcome.known}
+        self.ask("note_variables", dict(unknown))
 
     def _attach(self) -> None:
         self._journal = channel.AppendingJournal(self.workspace.journal)

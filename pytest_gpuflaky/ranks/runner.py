@@ -104,6 +104,7 @@ class GroupRunner:
             self.command.seed,
             {each.variable: self.environ[each.variable] for each in OPTIONS if each.variable in self.environ},
             {name: (ours, self.environ.get(name)) for name, ours in self.command.changes.items()},
+            frozenset(map(channel.digest, self.environ.values())),
             self.experience,
             {number: (_for_rank(task, each), each.state) for number, each in enumerate(self.journals)},
         )
@@ -220,9 +221,16 @@ class GroupRunner:
         """What the ranks showed about the test that they were running, and the rank that stands for all."""
         root, members = self.settings.root, self.launch.members
         fates = [each.fate(self.journals[each.number], partial(self.death, each), root) for each in members]
+        if any(
+            each.pending and each.pending.policy and each.pending.policy.quarantined for each in self.journals
+        ):
+            # A failure that quarantine excuses must not stand for one that it does not.
+            fates = [each._replace(failed_at=0) if _is_unexcused(each) else each for each in fates]
         cause, result = merge(fates, len(self.journals), self.suspect if is_retry else None)
         member, journal = self.launch.members[cause.rank], self.journals[cause.rank]
-        result = _with_failures_of([each for each in fates if each is not cause], result)
+        result = _with_failures_of(
+            [each for each in fates if each is not cause and failed_by_itself(each, cause)], result
+        )
         cards = next(
             (each.memory.cards for each in journal.ran[::-1] if each.memory and each.memory.cards), ()
         )
@@ -286,13 +294,19 @@ def _for_rank(task: Resume | Retry | None, journal: JournalReader) -> Resume | R
     return task
 
 
+def _is_unexcused(fate: Fate) -> bool:
+    from pytest_gpuflaky.plugin.packing import unpack
+
+    return not fate.is_echo and any(report.failed for report in unpack(fate.result.reports)[0])
+
+
 def _with_failures_of(others: Sequence[Fate], result: AttemptResult) -> AttemptResult:
-    """Show the traceback of a rank that failed in a way of its own."""
+    """Show the traceback of the first of these ranks too."""
     from pytest_gpuflaky.plugin.packing import pack, unpack
 
     reports, recorded = unpack(result.reports)
     failure = next((report for report in reports if report.failed), None)
-    if failure is None or not (fate := next(filter(failed_by_itself, others), None)):
+    if failure is None or not others:
         return result
-    failure.sections.append((f"Rank {fate.rank} failed too", fate.attempt.traceback))
+    failure.sections.append((f"Rank {others[0].rank} failed too", others[0].attempt.traceback))
     return result._replace(reports=pack(reports, recorded))

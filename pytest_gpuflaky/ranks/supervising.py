@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest, Ran, Replay, Resume
+from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest, Ran, Resume
 from pytest_gpuflaky.ipc.status import Phase
 from pytest_gpuflaky.ladder import Stop
 from pytest_gpuflaky.ranks import channel
@@ -82,7 +82,7 @@ class GroupSupervisor:
         runner.clear_up()
         if stop := runner.stop():
             runner.say(stop.reason)
-            return INTERRUPTED
+            return INTERRUPTED if stop.interrupted else TESTS_FAILED
         how, details = runner.why_it_ended()
         runner.say(f"No test was run: {how}.\n{details * launch.is_whole}".rstrip())
         return USAGE_ERROR if launch.problem else TESTS_FAILED
@@ -133,7 +133,7 @@ class GroupSupervisor:
 
     def _resume(self) -> Resume:
         pending = self.retrying.pending
-        replay: Replay = self.retrying.plan_replay(pending.index if pending else self._last_shown)
+        replay = self.retrying.plan_replay(pending.index if pending else self._last_shown)
         return Resume(bytes(self.done), [], 0, pending, self._last_shown, 0, replay=replay)
 
     def _finish(self, farewells: list[channel.Farewell]) -> None:
@@ -276,7 +276,7 @@ class GroupSupervisor:
         has_begun = any(each.stage != "start" for each in members)
         is_forgiven = any(each.seems_killed for each in members) and next(self._kills) < _FORGIVEN_KILLS
         self._fruitless += not is_forgiven
-        if (has_quit and has_begun) or not all(each.workspace.read_selection() for each in members[:1] or ()):
+        if (has_quit and has_begun) or not all(each.workspace.read_selection() for each in members[:1]):
             self._stop(f"The run ended early: {how}.", details)
         elif has_begun:
             self._fail(f"Outside any test, {how}, so the run fails.", details)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import finish
+from harness import DEADLINE_SECONDS, Result
 
 HERE = Path(__file__).parent
 # Open MPI's switches, for a container that runs as root on one core.
@@ -29,6 +29,7 @@ class Ranks:
 
     def __init__(self, suite, launcher):
         self.suite, self.launcher, self.size, self.waits = suite, launcher, 2, {}
+        self.deadline_seconds = DEADLINE_SECONDS
         suite.write("world.py", (HERE / "world.py").read_text())
         suite.env |= MPI | {"GPUFLAKY_JSON": suite.root / "record.json"}
 
@@ -64,7 +65,8 @@ class Ranks:
     def run(self, *command, env=None):
         process = self.start(*command, env=env)
         try:
-            return finish(process)
+            output = process.communicate(timeout=self.deadline_seconds)
+            return Result(process.returncode, *output)
         finally:
             process.kill()
 

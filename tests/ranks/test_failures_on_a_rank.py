@@ -55,6 +55,19 @@ def test_a_flake_on_one_rank_does_not_hide_an_assertion_on_another(suite, patien
     assert "wrong on rank 0" in result.stdout
 
 
+def test_a_failure_that_quarantine_excuses_does_not_hide_one_on_another_rank(patient):
+    patient.write_tests("""
+        import time
+        @pytest.mark.gpu_quarantine("#1", error=700)
+        def test_both():
+            total(1)
+            time.sleep(0.5) if RANK else gpu.run("fault_700")
+            raise ValueError("not excused")
+    """)
+    result = patient.pytest("--gpuflaky-quarantined=run")
+    assert (result.status, result.counts, "not excused" in result.stdout) == (1, {"failed": 1}, True), result
+
+
 def test_a_fault_in_a_fixture_that_needs_every_rank_to_clean_up_is_still_broken(suite, hasty):
     hasty.write_tests(f"""
         @pytest.fixture

@@ -72,6 +72,7 @@ def neighbour(suite):
 @pytest.mark.parametrize("ranks", ["mpirun", "torchrun"], indirect=True)
 def test_the_planted_suite_gives_its_table(suite, hasty, round_number):
     hasty.write_tests(PLANTED)
+    hasty.deadline_seconds *= 5  # The whole table takes some twenty launches.
     is_short = hasty.launcher == "torchrun" and not ROUNDS
     table = {name: row for name, row in TABLE.items() if not is_short or name[5:] in SHORT}
     result = hasty.pytest("--gpuflaky-retries=1", "--gpuflaky-wait=0", *(["-k", SHORT] if is_short else []))
