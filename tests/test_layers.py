@@ -46,6 +46,8 @@ def allowed(layer):
 def breaches(file):
     layer = file.partition("/")[0].removesuffix(".py")
     for name in imported(file):
+        if name.startswith("pytest_gpuflaky.compat.xdist_events"):  # Names alone, which any layer may know.
+            continue
         top, part, *_ = [*name.split("."), ""]
         if (
             (top == "pytest_gpuflaky" and part not in allowed(layer))

@@ -1,1 +1,1 @@
-"""Every private name of pytest and of other plugins that this package uses. Runs in any pytest."""
+"""Every private name of pytest and of other plugins that this package uses."""

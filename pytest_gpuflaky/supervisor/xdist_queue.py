@@ -2,9 +2,9 @@
 
 import threading
 
-from pytest_gpuflaky.ipc import xdist_events
+from pytest_gpuflaky.compat import xdist_events
+from pytest_gpuflaky.compat.xdist_events import Event
 from pytest_gpuflaky.ipc.link import Link
-from pytest_gpuflaky.ipc.xdist_events import Event
 
 NOTICE_KEY = "gpuflaky_exit_notice"
 _ONCE = (xdist_events.READY, xdist_events.COLLECTING, xdist_events.COLLECTED)

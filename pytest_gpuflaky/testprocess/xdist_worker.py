@@ -5,10 +5,10 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from pytest_gpuflaky.ipc import xdist_events
+from pytest_gpuflaky.compat import xdist_events
+from pytest_gpuflaky.compat.xdist_events import Event
 from pytest_gpuflaky.ipc.link import Link, in_background
 from pytest_gpuflaky.ipc.messages import Role, fetch_job
-from pytest_gpuflaky.ipc.xdist_events import Event
 
 # A test's events travel together, so the controller hears of all of a test or none of it.
 _HELD = (xdist_events.REPORT, xdist_events.TEST_ENDED)

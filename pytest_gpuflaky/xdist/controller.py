@@ -12,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from pytest_gpuflaky.ipc.xdist_events import unknown_dialect
+from pytest_gpuflaky.compat.xdist_events import unknown_dialect
 from pytest_gpuflaky.plugin.observing import ObservingProcess
 from pytest_gpuflaky.plugin.run import OUTPUT_KEY, Run
 from pytest_gpuflaky.records.model import Notice
