@@ -6,6 +6,7 @@ import sys
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from math import inf, isclose
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -55,10 +56,11 @@ class MemoryMeter:
         self._probe = probe
         self._clock = time.perf_counter  # Before a test can freeze it.
         self._due = self._last_cost = 0.0
+        self._newest_pid = 0
 
     def read(self, always: bool = False) -> Reading:
         """Unless `always` is set, quick tests go without the cards' figures once those prove slow."""
-        moment, began = _now(), self._clock()
+        moment, began = self._now(), self._clock()
         if began < self._due and not always:
             return Reading(moment, None)
         try:
@@ -71,17 +73,23 @@ class MemoryMeter:
         self._due = max(self._due, began - _ALLOWANCE_SECONDS / _SHARE_OF_RUN) + charged / _SHARE_OF_RUN
         return Reading(moment, cards)
 
-
-def _now() -> Moment:
-    try:
-        file = os.open("/proc/loadavg", os.O_RDONLY)
+    def _now(self) -> Moment:
         try:
-            newest = int(os.read(file, 128).split()[-1])
-        finally:
-            os.close(file)
-        return time.clock_gettime_ns(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK") // 10**9, newest
-    except Exception:  # Not Linux, or a fixture has replaced these functions.
-        return 0, 0
+            with suppress(ChildProcessError):  # With no child, no pid needs placing within the tick.
+                os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+                self._newest_pid = _newest_pid()
+            ticks = time.clock_gettime_ns(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK") // 10**9
+        except Exception:  # Not Linux, or a fixture has replaced these functions.
+            return 0, 0
+        return ticks, self._newest_pid
+
+
+def _newest_pid() -> int:
+    file = os.open("/proc/loadavg", os.O_RDONLY)
+    try:
+        return int(os.read(file, 128).split()[-1])
+    finally:
+        os.close(file)
 
 
 def _torch_pool(torch: Any, card: int) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from mmap import ALLOCATIONGRANULARITY, mmap
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from pytest_gpuflaky.gpu.memory import Reading
 from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest, Ran, RunState
 from pytest_gpuflaky.ipc.output import LogMarks
 from pytest_gpuflaky.ladder import EarlierTest
@@ -167,7 +168,7 @@ class JournalReader:
         if entry.kind == Kind.STATE:
             self.state.add(value)
         elif entry.kind == Kind.RAN:
-            self.ran.append(Ran(entry.test, value[0] and EarlierTest(*value[0]), value[1]))
+            self.ran.append(Ran(entry.test, value[0] and EarlierTest(*value[0]), Reading(*value[1:])))
         elif entry.kind == Kind.LOG_MARKS:
             self.log_marks.update(value)
         else:

@@ -263,7 +263,7 @@ class SupervisedProcess(ObservingProcess):
 
     def note_ran(self, nodeid: str, earlier: tuple[int, float, str, bool] | None) -> Reading:
         reading = super().note_ran(nodeid, earlier)
-        self._write(Kind.RAN, dumps((earlier, reading)), self.status.index if nodeid else -1)
+        self._write(Kind.RAN, dumps((earlier, *reading)), self.status.index if nodeid else -1)
         if reading.cards:
             self._note_cards()
         return reading

@@ -161,9 +161,9 @@ def milliseconds_when_off(rounds=15):
     """Importing the entry point and running its hooks, in a process that has pytest loaded."""
     code = (
         "import time, pytest, _pytest.config as c\n"
-        "config = c.get_config(); began = time.perf_counter()\n"
+        "config = c.get_config(); began = time.process_time()\n"
         "import pytest_gpuflaky.plugin as plugin; config.pluginmanager.register(plugin)\n"
-        "plugin.pytest_cmdline_main(config); print(time.perf_counter() - began)"
+        "plugin.pytest_cmdline_main(config); print(time.process_time() - began)"
     )
     runs = (subprocess.check_output([sys.executable, "-c", code], env={}) for _ in range(rounds))
     return 1000 * statistics.median(map(float, runs))
