@@ -177,9 +177,11 @@ class Launch:
         if missed:
             from pytest_gpuflaky.supervisor.stacks import take_stacks
 
-            names = {pid: f"Rank {each.number}" for each, pid in everyone.items()}
+            names = {pid: f"Rank {each.number}" for each, pid in everyone.items() if each in late}
             children = (child for pid in everyone.values() for child in process_tree.descendants(pid))
             stacks = take_stacks(names | dict.fromkeys(children, ""))
+            if done := [each.number for each in self.members if each.letter]:
+                stacks += f"\n\nDone with the test, and waiting for the others: {name_ranks(done)}."
         asked = self._signal([each for each in late if each.stage != "start"], STACK_SIGNAL or 0)
         _wait(lambda: all(each.has_written_stacks() for each in asked), 0.5)
         for member in late:

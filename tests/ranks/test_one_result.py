@@ -141,10 +141,10 @@ def test_a_rank_that_never_starts_is_named(ranks):
     ],
     ids=["other tests", "dies early", "cannot start", "exits", "dies late", "fails late"],
 )
-def test_a_rank_that_does_not_do_its_part_fails_the_run_and_is_named(suite, hasty, conftest, words):
+def test_a_rank_that_does_not_do_its_part_fails_the_run_and_is_named(suite, ranks, conftest, words):
     suite.write("conftest.py", f"import os, pytest, world\nif world.RANK == 1:\n    {conftest}")
-    hasty.write_tests(TWO)
-    result = hasty.pytest(env={"LENIENT": 1})
+    ranks.write_tests(TWO)
+    result = ranks.pytest(env={"LENIENT": 1})
     assert result.status == 1, result
     assert re.search(words, result.output), result
 
