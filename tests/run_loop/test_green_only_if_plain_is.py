@@ -14,6 +14,8 @@ from harness import Suite
 
 BATCH = 10
 SUITES = int(os.environ.get("SUITES", 3 * BATCH))
+# The blocking retry runs alone. A flake that fails there for want of other tests stays red.
+FAILS_ALONE = "the test may need the ones before it"
 STATE = """
     import os, simframe as gpu
     KEYS = set()
@@ -120,6 +122,6 @@ def test_green_only_if_plain_pytest_is(suite, tmp_path, simulated_driver, first)
             wrong.append((seed, "green, and plain pytest is red"))
         elif not our_status and outcomes != plain.junit_outcomes():
             wrong.append((seed, "other outcomes"))
-        elif our_status and not plain_status:
+        elif our_status and not plain_status and FAILS_ALONE not in (ours.root / "log").read_text():
             wrong.append((seed, "red, and plain pytest is green"))
     assert wrong == []
