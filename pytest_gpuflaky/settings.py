@@ -88,6 +88,8 @@ def _as_text(raw: object) -> str:
 
 
 def _parse(option: Option, text: str, folder: Path) -> object:
+    if option.name != "patterns":  # An ini file keeps the quotes that people type around a value.
+        text = re.sub(r"""(?<![^,\s])(["'])(.*?)\1(?![^,\s])""", r"\2", text)
     if option.name == "history" and text.lower() == "none":
         return None
     if option.metavar == "PATH":

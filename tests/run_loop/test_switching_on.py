@@ -56,7 +56,7 @@ def test_merely_installed_it_imports_next_to_nothing(suite):
 
 def test_flag_beats_variable_beats_ini(suite):
     suite.write(
-        "pytest.ini", "[pytest]\ngpuflaky_retries = 5\ngpuflaky_timeout = 50\ngpuflaky_quarantined = RUN\n"
+        "pytest.ini", "[pytest]\ngpuflaky_retries = 5\ngpuflaky_timeout = 50\ngpuflaky_quarantined = 'RUN'\n"
     )
     suite.write_tests("def test_it(): pass")
     result = suite.pytest(
