@@ -70,7 +70,7 @@ def test_nothing_in_python_or_pytest_is_patched(suite):
                 if name.partition(".")[0] in {"_pytest", "pluggy", *sys.stdlib_module_names} - {"__main__"}:
                     owners = [module, *(each for each in vars(module).values() if isinstance(each, type))]
                     for value in (value for owner in owners for value in list(vars(owner).values())):
-                        assert type(value) is not type(test_it) or "gpuflaky" not in value.__code__.co_filename
+                        if type(value) is type(test_it): assert "gpuflaky" not in value.__code__.co_filename
     """)
     result = suite.pytest("-W", "ignore")
     assert result.counts == {"passed": 1}, result
