@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from os.path import commonprefix
 
 from pytest_gpuflaky.errors.mentions import (
     body_of,
@@ -87,7 +86,7 @@ def _before_landmark(line: str) -> str:
 def _before_all(lines: list[str]) -> str:
     """The words with which every line begins, if there are enough lines to tell."""
     distinct = list(set(filter(None, lines)))
-    common = commonprefix(distinct) if len(distinct) >= _FEWEST_ALIKE else ""  # noqa: RUF071
+    common = _shared_start(distinct) if len(distinct) >= _FEWEST_ALIKE else ""
     head = re.split(_LANDMARK, common[: common.rfind(" ") + 1])[0]
     if re.search("^ |error|fail", head) or _says_something(f"{head}x") or is_talked_about(head):
         return ""
@@ -106,7 +105,7 @@ def _shared(lines: list[str]) -> Iterator[str]:
     quarter = len(ordered) // 4
     if len(ordered) < 2:
         return
-    common = commonprefix([ordered[quarter], ordered[-1 - quarter]])  # noqa: RUF071
+    common = _shared_start([ordered[quarter], ordered[-1 - quarter]])
     end = len(common) - len(body_of(common))
     while (field := re.match(_FIELD, common[end:])) and not field[0].startswith(("  ", "e  ")):
         if _says_something(field[0]) or re.search("error|fail", field[0]):
@@ -119,3 +118,9 @@ def _shared(lines: list[str]) -> Iterator[str]:
 def _says_something(text: str) -> bool:
     statement = statement_of(text)
     return bool(exception_named(statement)) or is_mention(statement) or "\\n" in text
+
+
+def _shared_start(texts: list[str]) -> str:
+    """As `os.path.commonprefix`, which Python 3.15 deprecates."""
+    first, last = min(texts, default=""), max(texts, default="")
+    return first[: next((at for at, letter in enumerate(first) if letter != last[at]), len(first))]

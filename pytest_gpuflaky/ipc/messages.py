@@ -54,6 +54,8 @@ class Worker(NamedTuple):
 
     name: str
     has_peers: bool
+    run_id: str = ""
+    """The same for its peers."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import contextlib
 import os
 import sys
 import time
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import NoReturn
 
@@ -167,13 +168,18 @@ class ObservingProcess:
 
 @contextlib.contextmanager
 def own_imports() -> Iterator[None]:
-    """A test that blocks imports, to see how its code does without a package, must not block ours."""
+    """A test that blocks imports, to see how its code does without a package, must not block ours.
+
+    Nor are warnings from our code the test's, whose filters may make them errors.
+    """
     theirs = builtins.__import__, sys.meta_path, sys.path
     builtins.__import__ = _IMPORT
     sys.meta_path = [*(each for each in _META_PATH if isinstance(each, type)), *sys.meta_path, *_META_PATH]
     sys.path = list(dict.fromkeys((*_PATH, *sys.path)))
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
     finally:
         builtins.__import__, sys.meta_path, sys.path = theirs
 

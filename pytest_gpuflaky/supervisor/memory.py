@@ -1,7 +1,6 @@
 """Who holds the card: the owner of an out-of-memory error, and the wait for room before a new process."""
 
 import contextlib
-import os
 import socket
 import sys
 import time
@@ -46,7 +45,10 @@ class _Leaked(NamedTuple):
 
 
 class MemoryKeeper:
-    """`pause` sleeps, and returns whether the run goes on. `own_pids` has the dead ones too."""
+    """`pause` sleeps, and returns whether the run goes on. `own_pids` has the dead ones too.
+
+    `run_id` is that of xdist's workers, which take turns.
+    """
 
     def __init__(
         self,
@@ -56,7 +58,9 @@ class MemoryKeeper:
         own_pids: Callable[[], Collection[int]],
         pause: Callable[[float], bool],
         say: Callable[[str], None],
+        run_id: str = "",
     ) -> None:
+        self._run_id = run_id
         self._monitor, self._environ, self._wait_seconds = monitor, environ, wait_seconds
         self._own_pids, self._pause, self._say = own_pids, pause, say
         self._cards: tuple[str, ...] = ()
@@ -66,6 +70,8 @@ class MemoryKeeper:
         """What the next process waits for, in words, and whether it has come."""
         self._outlasted: set[object] = set()
         """The pids, and the causes, that a whole wait has not cured."""
+        self._settled = {uuid: card.used_bytes for uuid, card in monitor.memory_at_start().items()}
+        """What others use of each card, for where NVML lists no processes."""
         self._turn: socket.socket | None = None
 
     def look(self, cards: tuple[str, ...], test_pid: int) -> None:
@@ -211,11 +217,22 @@ class MemoryKeeper:
 
         if not self._wait(
             "the GPU, which a process that has just ended may still hold",
-            lambda: not lingering(),
+            lambda: not (lingering() or self._is_fuller(seen[-1], time.monotonic() - began)),
             self._wait_seconds,
         ):
             self._outlasted |= lingering()
         return seen
+
+    def _is_fuller(self, cards: Sequence[CardMemory], waited_seconds: float) -> bool:
+        """What is still there after a while is a neighbour's, and delays no later restart."""
+        for card in cards:
+            used, settled = card.used_bytes, self._settled.get(card.uuid)
+            if card.holders is None and used is not None and settled is not None:
+                is_fuller = used - settled > _LEAST_SHARE * (card.total_bytes or 0)
+                if is_fuller and waited_seconds < min(_STRANGER_SECONDS, self._wait_seconds):
+                    return True
+                self._settled[card.uuid] = used
+        return False
 
     def _wait(self, what: str, has_come: Callable[[], bool], seconds: float) -> bool:
         began, said = time.monotonic(), False
@@ -230,10 +247,10 @@ class MemoryKeeper:
 
     def _take_turn(self) -> bool:
         """An abstract socket's name is a lock that leaves no file, and that dies with its holder."""
-        if self._turn is None and sys.platform == "linux":
+        if self._run_id and self._turn is None and sys.platform == "linux":
             turn = socket.socket(socket.AF_UNIX)
             with contextlib.suppress(OSError):
-                turn.bind(f"\0gpuflaky-room-{os.getsid(0)}-{''.join(self._cards)}"[:100])
+                turn.bind(f"\0gpuflaky-room-{self._run_id}-{''.join(self._cards)}"[:100])
                 self._turn = turn
                 return True
             turn.close()

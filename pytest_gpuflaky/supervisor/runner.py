@@ -263,6 +263,7 @@ class Services:
             self._launcher.own_pids,
             self._watchdog.pause,
             self._say,
+            plan.worker.run_id if plan.worker else "",
         )
 
     def answer(self, link: Link) -> None:

@@ -43,7 +43,7 @@ def run_worker(channel: Any, arguments: tuple[Any, ...]) -> None:
         os.getcwd(),
         arguments=(source, arguments),
         verbose=given["verbose"],
-        worker=Worker(arguments[0]["workerid"], arguments[0]["workercount"] > 1),
+        worker=Worker(arguments[0]["workerid"], arguments[0]["workercount"] > 1, arguments[0]["testrunuid"]),
     )
     _relay(channel, budget, *spawn_supervisor(plan, workspace))
     workspace.remove()

@@ -66,9 +66,9 @@ def test_out_of_memory_names_the_neighbour(suite):
         suite,
         'report("processes.0", f"4999999 {70 << 30}"); raise RuntimeError("CUDA error: out of memory")',
     )
-    result = suite.pytest()
-    assert suite.verdicts == {"test_once": "flaky"}, result
-    assert "was shared with pid 4999999 with 70.0 GiB." in " ".join(result.stdout.split())
+    result = suite.pytest("--gpuflaky-wait=0")
+    assert suite.verdicts == {"test_once": "environment"}, result
+    assert "pid 4999999 with 70.0 GiB." in " ".join(result.stdout.split())
 
 
 @pytest.mark.parametrize("consumer", [None, 1])

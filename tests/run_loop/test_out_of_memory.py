@@ -110,7 +110,7 @@ def test_our_own_dead_process_frees_its_memory_late(suite, nvml):
     suite.write_tests(
         "def test_flaky(): model = gpu.Buffer(60); gpu.flake()\ndef test_next(): gpu.Buffer(60)"
     )
-    result = suite.pytest(env={"SIMGPU_LINGER": 1, **nvml})
+    result = suite.pytest(env={"SIMGPU_LINGER": 2, **nvml})
     assert (result.counts, suite.verdicts) == ({"passed": 2}, {"test_flaky": "flaky"}), result
 
 
