@@ -90,7 +90,8 @@ class ObservingProcess:
     def note_ran(self, nodeid: str, earlier: tuple[int, float, str, bool] | None) -> Reading:
         """After each test that has run here, and once before the first. `earlier` is an `EarlierTest`."""
         reading = self.meter.read(always=not self._series)
-        self._series.append((nodeid, reading))
+        if reading.cards != () or not self._series or self._series[-1][1].cards != ():  # Else it is no news.
+            self._series.append((nodeid, reading))
         return reading
 
     def note_shortage(self, cards: tuple[str, ...]) -> None:
