@@ -5,17 +5,45 @@ import contextlib
 import enum
 import functools
 import gc
+import inspect
 import itertools
 import re
-from collections.abc import Sequence
-from types import BuiltinFunctionType, MemberDescriptorType, MethodType
+from collections.abc import Mapping, Sequence
+from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 import pytest
 
 _DEPTH, _WIDTH = 3, 24
+_NUMBER = re.compile(r"_\d+$")
 # pytest only numbers these in an id, and a set orders them by address.
 _TORCH_CONSTANTS = ("dtype", "layout", "memory_format", "qscheme")
+
+
+def parameters_of(item: Any) -> Mapping[str, object]:
+    """A loop or `parameterized.expand` makes `test_0`, `test_1` and so on, which hold their own."""
+    if callspec := getattr(item, "callspec", None):
+        params: Mapping[str, object] = callspec.params
+        return params
+    if not (item.name[-1:].isdigit() and _NUMBER.search(item.name) and isinstance(item, pytest.Function)):
+        return {}
+    function = inspect.getattr_static(getattr(item.parent, "obj", None), item.name, None)
+    if type(function) is not FunctionType:
+        return {}
+    held = [*(function.__defaults__ or ()), *gc.get_referents(*function.__closure__ or ())]
+    held += [function.__code__.co_firstlineno] if held else []
+    for _ in range(2):  # As far as a case's arguments, in `(args, kwargs)`.
+        held = [
+            part for each in held for part in (each[:_WIDTH] if issubclass(type(each), tuple) else [each])
+        ]
+    return {str(position): each for position, each in enumerate(held)}
+
+
+def family(nodeid: str, parameters: str) -> str:
+    """What the cases of one function have in common. `parameters` is empty if the test has none."""
+    path, _, name = nodeid.partition("::")
+    name, bracket, _ = name.partition("[")
+    return f"{path}::{_NUMBER.sub('[', name) if parameters and not bracket else name}"
 
 
 def _is_torch_constant(kind: type) -> bool:
@@ -35,7 +63,7 @@ def describe(value: Any, depth: int = _DEPTH) -> str:
         return str(value._name_)
     if issubclass(kind, type):
         return str(value.__qualname__)
-    if kind is type(describe):
+    if kind is FunctionType:
         code, cells = value.__code__, value.__closure__ or ()
         held = (code.co_consts, code.co_names, value.__defaults__, [cell.cell_contents for cell in cells])
         return f"{value.__qualname__}:{code.co_firstlineno}{describe(held, depth) if depth else ''}"
@@ -70,9 +98,9 @@ def _fields(value: Any) -> list[object]:
 
 def may_have_swapped(items: Sequence[Any]) -> bool:
     """Whether cases that look alike have come out of a set. Those from a list keep their order."""
-    first = items[0].callspec.params
+    first, *others = map(parameters_of, items)
     # Those with an id of their own are told apart by it.
-    names = [name for name in first if any(item.callspec.params[name] is not first[name] for item in items)]
+    names = [name for name in first if any(each.get(name) is not first[name] for each in others)]
     numbered = all(any(re.search(rf"{name}\d", item.name) for name in names) for item in items)
     if not numbered and not all(item.name.rstrip("]")[-1:].isdigit() for item in items):
         return False
@@ -87,13 +115,12 @@ def may_have_swapped(items: Sequence[Any]) -> bool:
 
 
 def _is_made_from_a_set(item: pytest.Item) -> bool:
-    """For a set that is gone, as after `list(set(...))`: follow the names in the test's decorators."""
+    """For a set that is gone, as after `list(set(...))`: follow the names in its decorators or loop."""
     statements: list[ast.stmt] = []
     with contextlib.suppress(OSError, SyntaxError, ValueError):
         statements = ast.parse(item.path.read_bytes()).body
-    names = {node.name.partition("[")[0] for node in item.listchain()} | set(
-        getattr(item, "fixturenames", ())
-    )
+    names = {node.name.partition("[")[0] for node in item.listchain()}
+    names |= {_NUMBER.sub("", item.name), *getattr(item, "fixturenames", ())}
     definitions = (node for statement in statements for node in ast.walk(statement))
     todo: list[ast.AST] = [
         decorator
@@ -101,6 +128,8 @@ def _is_made_from_a_set(item: pytest.Item) -> bool:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) and node.name in names
         for decorator in node.decorator_list
     ]
+    if not hasattr(item, "callspec"):
+        todo += [statement.iter for statement in statements if isinstance(statement, ast.For)]
     for node in todo:
         called = getattr(getattr(node, "func", None), "id", None)
         if isinstance(node, ast.Set | ast.SetComp) or called in ("set", "frozenset"):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pytest
 
 from pytest_gpuflaky.ipc.messages import RunState, SelectedTest
-from pytest_gpuflaky.testprocess.parameters import describe, may_have_swapped
+from pytest_gpuflaky.testprocess.parameters import describe, family, may_have_swapped, parameters_of
 from pytest_gpuflaky.testprocess.supervised import SupervisedProcess
 
 _LONG = 80
@@ -57,16 +57,16 @@ class CollectedTests:
                 matches.append(Match(item))
             else:
                 matches.append(None)
-                unsettled[_family(selected.nodeid)].append(position)
+                unsettled[family(selected.nodeid, selected.parameters)].append(position)
         if unsettled:
             taken = {id(match.item) for match in matches if match}
             free = defaultdict(list)
             for key, (item, nodeid, _) in self._items.items():
                 if key not in taken:
-                    free[_family(nodeid)].append(item)
-            for family, positions in unsettled.items():
+                    free[family(nodeid, self.parameters(item))].append(item)
+            for name, positions in unsettled.items():
                 cases = {position: selection[position] for position in positions}
-                for position, match in self._pair(cases, free[family], to_run).items():
+                for position, match in self._pair(cases, free[name], to_run).items():
                     matches[position] = match
         self._doubt_look_alikes(matches, to_run, retried)
         return matches
@@ -80,8 +80,8 @@ class CollectedTests:
         """A set orders opaque objects by address, so a numbered id may now stand for another of them."""
         alike = defaultdict(list)
         for item, nodeid, _ in self._items.values():
-            if "[" in nodeid:
-                alike[_family(nodeid), self.parameters(item)].append(item)
+            if parameters := self.parameters(item):
+                alike[family(nodeid, parameters), parameters].append(item)
         positions = {id(match.item): position for position, match in enumerate(matches) if match}
         for items in (items for items in alike.values() if len(items) > 1):
             found = [positions[id(item)] for item in items if id(item) in positions]
@@ -118,8 +118,7 @@ class CollectedTests:
         return found
 
     def parameters(self, item: pytest.Item) -> str:
-        callspec = getattr(item, "callspec", None)
-        return ",".join([self.digest(value) for value in callspec.params.values()]) if callspec else ""
+        return ",".join([self.digest(value) for value in parameters_of(item).values()])
 
     def digest(self, value: object) -> str:
         digest = self._digests.get(id(value))
@@ -132,11 +131,6 @@ class CollectedTests:
                 digest = f"{zlib.crc32(digest.encode(errors='replace')):x}"
             self._digests[id(value)] = digest
         return digest
-
-
-def _family(nodeid: str) -> str:
-    path, _, name = nodeid.partition("::")
-    return f"{path}::{name.partition('[')[0]}"
 
 
 def names_a_test(config: pytest.Config) -> bool:
