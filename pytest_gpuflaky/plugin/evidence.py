@@ -66,12 +66,11 @@ class AttemptEvidence:
     def _patterns(self) -> tuple[str, ...]:
         return self._process.settings.patterns
 
-    @property
-    def _mask(self) -> Callable[[str], str]:
+    def _masker(self, exception: BaseException | None = None) -> Callable[[str], str]:
         """With the variables as they are now, which a fixture is about to take back."""
-        from pytest_gpuflaky.records.redaction import Redactor
+        from pytest_gpuflaky.records.redaction import Redactor, passing_secrets
 
-        return Redactor(self._process.environ, os.environ).text
+        return Redactor(self._process.environ, os.environ, passing_secrets(exception)).text
 
     @property
     def spoiled(self) -> bool:
@@ -104,7 +103,7 @@ class AttemptEvidence:
         if exception is not None and (
             exception.__context__ or not isinstance(exception, pytest.skip.Exception)
         ):
-            self._note(errors.classify(exception, self._patterns, mask=self._mask), "exception")
+            self._note(errors.classify(exception, self._patterns, mask=self._masker(exception)), "exception")
 
     def take_failure(
         self,
@@ -123,7 +122,7 @@ class AttemptEvidence:
             self._note(exception.attempt.error, "exception")
             self._fail(report, exception.attempt.message, exception.attempt.blamed, exception.attempt.error)
             return True
-        leaves, patterns, mask = list(leaves_of(exception)), self._patterns, self._mask
+        leaves, patterns, mask = list(leaves_of(exception)), self._patterns, self._masker(exception)
         found = {id(leaf): errors.classify(leaf, patterns, mask=mask) for leaf in leaves}
         error = errors.root_cause(found.values())
         plain = [leaf for leaf in leaves if len(leaves) > 1 and found[id(leaf)] is None]
@@ -153,9 +152,9 @@ class AttemptEvidence:
         """An error that failed nothing. `wanted` names the one that an earlier attempt was excused for."""
         sources = [source for source in self._sources(report) if wanted or not source.shared]
         if sources:
-            self._note_quotation(quote(sources, self._patterns, self._mask))
+            self._note_quotation(quote(sources, self._patterns, self._masker()))
         for source in sources if wanted and self.error else ():
-            printed = errors.errors_in_output(source.text, self._patterns, mask=self._mask)
+            printed = errors.errors_in_output(source.text, self._patterns, mask=self._masker())
             self.error = next((each for each in printed if each.name == wanted), self.error)
 
     def _sources(self, report: pytest.TestReport) -> list[Source]:
@@ -187,7 +186,7 @@ class AttemptEvidence:
         self.ruin = ruin
         if self.rules.isolated:
             return
-        error = _fault(self._mask(reason)) if reason else errors.error_from_code(ruin.code)
+        error = _fault(self._masker()(reason)) if reason else errors.error_from_code(ruin.code)
         hold, only_missed = self.rules.hold, self._miss is not None and not (self.unexcused or self.error)
         self._note(error, "probe")
         if only_missed and hold and not hold.excuses(error):  # A bound excuses the miss, but no fault.

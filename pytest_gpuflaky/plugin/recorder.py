@@ -47,11 +47,12 @@ def note_rerun(report: pytest.TestReport, earlier: list[pytest.TestReport]) -> N
 
 def _describe(report: pytest.TestReport, exception: BaseException | None) -> Failure:
     from pytest_gpuflaky.mismatch import is_mismatch, measure_miss
-    from pytest_gpuflaky.records.redaction import Redactor
+    from pytest_gpuflaky.records.redaction import Redactor, passing_secrets
     from pytest_gpuflaky.records.signatures import exception_signature, text_signature, traceback_text
     from pytest_gpuflaky.text import shorten
 
-    mask, crash = Redactor(os.environ).text, getattr(report.longrepr, "reprcrash", None)
+    mask = Redactor(os.environ, passing_secrets(exception)).text
+    crash = getattr(report.longrepr, "reprcrash", None)
     message = mask(str(crash.message if crash else report.longreprtext)).strip()
     failure = Failure(report.nodeid, text_signature(message), message=shorten(message, _MESSAGE_CHARACTERS))
     if exception is None:

@@ -1,7 +1,8 @@
 """Keep secrets out of records, which CI systems publish as artifacts."""
 
 import re
-from collections.abc import Mapping
+import traceback
+from collections.abc import Iterable, Mapping
 from dataclasses import is_dataclass, replace
 from typing import Any
 
@@ -20,6 +21,8 @@ _KNOWN_TOKENS = (
     r"|(?<=Bearer )[\w.~+/=-]{16,}"
 )
 _ASSIGNMENT = r"""(?<![\w-])([\w-]{1,80})(=|['"]?(?:: ?| {0,16}= ?)['"])(?=([^\s'"&,;)]{8,512}))"""
+# Neither prose nor the name of a variable or a key.
+_VALUE = r"(?![A-Z_]+$|[a-z_]+$)\S{8,512}"
 _CUT = r"( ?\[?(?:\.\.\.|…)\]? ?)"
 # Every other field of a record is masked. These hold our own words, or the names that link runs together.
 _VERBATIM = frozenset(
@@ -81,6 +84,30 @@ class Redactor:
 def redact(text: str, environ: Mapping[str, str]) -> str:
     """Mask the values of secret variables, logins in URLs, known kinds of token and `password="..."`."""
     return Redactor(environ).text(text)
+
+
+def passing_secrets(exception: BaseException | None) -> dict[str, str]:
+    """A variable that a `with` block or a decorator has set is gone by the time that its test has failed.
+
+    So where the failing code names a secret variable, any word that it holds may have been the value.
+    """
+    found: list[tuple[str, str]] = []
+    for frame, _ in traceback.walk_tb(exception.__traceback__) if exception else ():
+        module = str(frame.f_globals.get("__name__"))
+        if frame.f_code.co_name == "<module>" or module.startswith(("_pytest.", "pluggy.")):
+            continue
+        constants, held = _strings(frame.f_code.co_consts), dict(frame.f_locals)
+        if type(held.get("self")).__name__ == "_patch_dict":  # mock.patch.dict, as a decorator.
+            found += [pair for pair in held["self"].values.items() if len(_strings(pair)) == 2]
+        elif name := next((each for each in constants if each.isupper() and looks_secret(each)), None):
+            words = (each for each in (*constants, *_strings(held.values())) if re.fullmatch(_VALUE, each))
+            found += [(name, word) for word in words]
+    return {f"{name}_{position}": value for position, (name, value) in enumerate(found)}
+
+
+def _strings(values: Iterable[object]) -> list[str]:
+    parts = (part for each in values for part in (each if type(each) is tuple else [each]))
+    return [part for part in parts if type(part) is str]
 
 
 def _mask(text: str, secrets: list[str]) -> str:
