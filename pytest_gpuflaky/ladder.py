@@ -174,7 +174,7 @@ def runs_in_place(attempts: Sequence[Attempt], policy: Policy) -> bool:
 def judge(
     attempts: Sequence[Attempt], policy: Policy, stopped_by: str | None = None, gap: str | None = None
 ) -> Judgement:
-    """`stopped_by` says why the ladder was cut short or never begun, and `gap` is `replay_gap`'s answer."""
+    """`stopped_by` says why the ladder was cut short or never begun, and `gap` why a pass would not do."""
     first = attempts[0]
     if first.outcome != "failed":
         return Judgement(None)

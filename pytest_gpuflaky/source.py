@@ -4,6 +4,7 @@ import ast
 import bisect
 import importlib.util
 import io
+import linecache
 import os
 import re
 import symtable
@@ -353,3 +354,19 @@ def _may_return(statement: ast.AST) -> bool:
     if isinstance(statement, ast.ClassDef | Function):
         return False
     return isinstance(statement, ast.Return) or any(map(_may_return, inner_statements(statement)))
+
+
+def handler_around(filename: str, line: int) -> ast.AST | None:
+    """The innermost `except` clause that holds a frame's line, or the `try` whose `finally` does."""
+    try:
+        with _reading():
+            tree = ast.parse("".join(linecache.getlines(filename)))
+    except UnreadableSource:
+        return None
+    blocks: list[tuple[int, ast.AST]] = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ExceptHandler) and node.lineno <= line <= (node.end_lineno or 0):
+            blocks.append((node.lineno, node))
+        elif (last := getattr(node, "finalbody", None)) and last[0].lineno <= line <= last[-1].end_lineno:
+            blocks.append((last[0].lineno, node))
+    return max(blocks, key=lambda each: each[0])[1] if blocks else None

@@ -130,6 +130,8 @@ class AttemptResult(NamedTuple):
     cut_short: str | None = None
     """The node id of the widest scope in which a fixture's teardown could not run to its end."""
     memory: MemoryEvidence | None = None
+    may_hide: str = ""
+    """A sentence, if an ordinary failure may have died with the process. No later pass then clears it."""
 
 
 def never_ran(why: str, details: str = "") -> AttemptResult:

@@ -70,21 +70,13 @@ def failure_behind(exception: BaseException, patterns: tuple[str, ...]) -> BaseE
 
 def _was_handled(earlier: BaseException, later: BaseException) -> bool:
     """Whether `later` came from an `except` that would have swallowed `earlier`, or that translates it."""
+    from pytest_gpuflaky.source import handler_around
+
     if earlier.__traceback__ is None or later.__cause__ is earlier or later.__suppress_context__:
         return True
     frame, frames = earlier.__traceback__.tb_frame, list(traceback.walk_tb(later.__traceback__))
     number = next((number for each, number in reversed(frames) if each is frame), 0)
-    try:
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
-    except (SyntaxError, ValueError):
-        return False
-    blocks: list[tuple[int, ast.AST]] = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.ExceptHandler) and node.lineno <= number <= (node.end_lineno or 0):
-            blocks.append((node.lineno, node))
-        elif (last := getattr(node, "finalbody", None)) and last[0].lineno <= number <= last[-1].end_lineno:
-            blocks.append((last[0].lineno, node))
-    block = max(blocks, key=lambda each: each[0])[1] if blocks else None
+    block = handler_around(frame.f_code.co_filename, number)
     if not isinstance(block, ast.ExceptHandler):
         # Compiled code, such as Cython's, has no source to ask, and catches its own exceptions all the time.
         return not frame.f_code.co_filename.endswith(".py") and not isinstance(earlier, AssertionError)

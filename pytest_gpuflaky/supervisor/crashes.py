@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import linecache
 import re
@@ -25,11 +26,16 @@ if TYPE_CHECKING:
     from pytest_gpuflaky.ipc.output import Mask
 
 _SHOWN_CHARACTERS = 8000
-_FRAME = re.compile(r'^  File "(.+)", line (\d+) in ', re.MULTILINE)
+_FRAME = re.compile(r'^  File "(.+)", line (\d+) in (.*)', re.MULTILINE)
+_CLEANUPS = ("__exit__", "__aexit__", "_callTearDown", "_callCleanup")  # The last two are unittest's.
 _PYTEST_FRAMES = re.compile(
     r'(?:^  File ".*[/\\](?:_pytest|pluggy)[/\\].*\n)(?:^  File .*\n?)*', re.MULTILINE
 )
-_PHASES: dict[int, Literal["setup", "teardown"]] = {Phase.SETUP: "setup", Phase.TEARDOWN: "teardown"}
+_PHASES: dict[int, Literal["setup", "teardown"]] = {
+    Phase.SETUP: "setup",
+    Phase.TEARDOWN: "teardown",
+    Phase.LEAVING: "teardown",
+}
 
 
 class Death(NamedTuple):
@@ -41,6 +47,8 @@ class Death(NamedTuple):
     all_stacks: str = ""
     """Of its descendants too, where a deadline ended it."""
     quoted: Quotation | None = None
+    may_hide: str = ""
+    """As in `AttemptResult`."""
 
     @property
     def headline(self) -> str:
@@ -71,9 +79,26 @@ def examine_death(
     if all_stacks and "most recent call first" not in all_stacks:
         all_stacks = f"{stacks[:_SHOWN_CHARACTERS]}\n\n{all_stacks}"
     error = error or (quoted.error if quoted else None)
-    return Death(
-        _how(end), error, output[-_SHOWN_CHARACTERS:], stacks[:_SHOWN_CHARACTERS], all_stacks, quoted
-    )
+    may_hide = _unheard_failure(stacks) if error and not end.missed_deadline else ""
+    output, stacks = output[-_SHOWN_CHARACTERS:], stacks[:_SHOWN_CHARACTERS]
+    return Death(_how(end), error, output, stacks, all_stacks, quoted, may_hide)
+
+
+def _unheard_failure(stacks: str) -> str:
+    """pytest hears of a failure only when the test returns, so a crash before that can hide one."""
+    from pytest_gpuflaky.source import handler_around
+
+    main_thread = stacks.rpartition("(most recent call first):\n  File")  # faulthandler lists it last.
+    for name, line, function in _FRAME.findall("  File" + main_thread[2]):
+        handler = handler_around(name, int(line))
+        if isinstance(handler, ast.ExceptHandler):
+            handler = next((node for node in ast.walk(handler) if isinstance(node, ast.Raise)), None)
+        if handler or function in _CLEANUPS:
+            return "The first attempt crashed in the test's own cleanup, so the test may have failed before."
+        soft_checks = rf"pytest_check|pytest\.assume\(|def {re.escape(function)}\([^)]*\bcheck\b"
+        if function.startswith("test") and re.search(soft_checks, "".join(linecache.getlines(name))):
+            return "The first attempt crashed, and the results of its soft assertions were lost."
+    return ""
 
 
 def result_of(
@@ -130,7 +155,7 @@ def _result_of_death(
         traceback=f"{message}\n\n{death.details}".strip(),
         blamed=earlier.blamed or _blamed(death.stacks, root),
     )
-    return before._replace(attempt=attempt)
+    return before._replace(attempt=attempt, may_hide=death.may_hide if status.phase == Phase.CALL else "")
 
 
 def _how(end: End) -> str:
@@ -144,7 +169,7 @@ def _how(end: End) -> str:
 
 
 def _blamed(stacks: str, root: Path) -> SourceLine | None:
-    for name, line in _FRAME.findall(stacks.rpartition("Current thread")[2]):
+    for name, line, _ in _FRAME.findall(stacks.rpartition("Current thread")[2]):
         if path := project_path(name, root):
             return SourceLine(path, int(line), linecache.getline(name, int(line)).strip())
     return None

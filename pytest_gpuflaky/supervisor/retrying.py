@@ -119,6 +119,7 @@ class Retrying:
         return (replayed, len(self._earlier) - replayed) if replayed >= 0 else (0, 0)
 
     def _judge(self, pending: PendingTest, gap: str | None = None) -> None:
+        gap = gap or pending.results[0].may_hide
         pending.judgement = ladder.judge(pending.attempts, self._policy, self._stopped_by, gap)
         if pending.judgement.verdict == "victim" and pending.leaks:
             from pytest_gpuflaky.gpu.nvml import gibibytes
@@ -160,7 +161,9 @@ class Retrying:
     def _attempt(
         self, pending: PendingTest, rung: Rung, replay: Sequence[EarlierTest] = ()
     ) -> AttemptResult | None:
-        began, companions = time.monotonic(), [] if replay else pending.companions
+        # Other tests' fixtures end in this one's setup or teardown. A failure in its call owes that nothing.
+        companions = [] if replay or pending.attempts[0].phase == "call" else pending.companions
+        began = time.monotonic()
         retry = Retry(pending.index, rung, companions, True, pending.printed_error, Replay(tuple(replay)))
         deadlines = self.deadlines()
         limit = deadlines.retry_seconds or 0

@@ -1,5 +1,7 @@
 """Nothing that a new process lacks, and no GPU error beside a failure, makes a red run green."""
 
+import textwrap
+
 import pytest
 
 HIDES_THE_GPU = 'import os\nif os.path.exists("gone"): os.environ["CUDA_VISIBLE_DEVICES"] = ""'
@@ -71,6 +73,81 @@ def test_no_case_from_a_set_passes_for_another(suite, make):
     result = suite.pytest("--gpuflaky-start=spawn", "--gpuflaky-retries=1")
     assert (result.status, sum(result.counts.values())) == (1, 12), result
     assert "flaky" not in suite.verdicts.values()
+
+
+@pytest.mark.parametrize(
+    "make", ["lambda k: lambda: k", "lambda k: iter(lambda: k, None).__next__"], ids=["closures", "opaque"]
+)
+def test_no_function_made_from_a_set_passes_for_another(suite, make):
+    suite.write_tests(f"""
+        make = {make}
+        ops = [make(k) for k in range(12)]
+        if gpu.attempt("collections") > 1: ops.reverse()
+        class Ordered(frozenset):  # A set whose order surely differs in the next process.
+            def __iter__(self): return iter(ops)
+        for number, op in enumerate(Ordered(set(ops))):
+            def check(op=op): gpu.attempt(f"op{{op()}}"); gpu.run("fault_700" if op() == 1 else "ok")
+            globals()[f"test_op_{{number}}"] = check
+    """)
+    result = suite.pytest("--gpuflaky-retries=1")
+    assert (result.status, sum(result.counts.values())) == (1, 12), result
+    assert "flaky" not in suite.verdicts.values()
+    assert suite.calls("op0") == 1
+
+
+ABORT = """
+    import contextlib, unittest
+    def abort_once():
+        if gpu.attempt("abort") == 1:
+            os.write(2, b"CUDA error: unspecified launch failure\\n")
+            os.abort()
+    def fail_once(): assert gpu.attempt("a") > 1
+"""
+BEFORE_A_CRASH = {
+    "finally": "def test_it():\n try: fail_once()\n finally: abort_once()",
+    "except": "def test_it():\n try: fail_once()\n except Exception:\n  abort_once()\n  raise",
+    "with": "def test_it():\n with contextlib.ExitStack() as stack: stack.callback(abort_once); fail_once()",
+    "tearDown": "class T(unittest.TestCase):\n def tearDown(_): abort_once()\n def test_it(_): fail_once()",
+    "addCleanup": "class T(unittest.TestCase):\n def test_it(t): t.addCleanup(abort_once); fail_once()",
+    "soft": "def test_it(check): check.greater(gpu.attempt('a'), 1); abort_once()",
+}
+
+
+@pytest.mark.parametrize("test", BEFORE_A_CRASH.values(), ids=BEFORE_A_CRASH)
+def test_an_assertion_that_a_crash_kept_from_pytest(suite, test):
+    suite.write_tests(textwrap.dedent(ABORT) + test)
+    result = suite.pytest("-p", "check")
+    assert (result.counts, [*suite.verdicts.values()]) == ({"failed": 1}, ["inconclusive"]), result
+    assert "The first attempt crashed" in result.stdout
+
+
+def test_a_crash_that_can_hide_no_failure_is_still_a_flake(suite):
+    body = """
+    def test_it():
+        try:
+            try: import no_such_module
+            except ImportError: abort_once()
+        finally: pass
+    """
+    suite.write_tests(ABORT + body)
+    assert (suite.pytest().status, suite.verdicts) == (0, {"test_it": "flaky"})
+
+
+def test_a_secret_that_the_test_itself_took_back(suite):
+    suite.write_tests("""
+        from unittest import mock
+        def fail(): raise RuntimeError("CUDA error: out of memory, while using " + os.environ["API_KEY"])
+        def test_with():
+            with mock.patch.dict(os.environ, API_KEY="Gone" + "Again11"): fail()
+        def test_context(monkeypatch):
+            fetched = "22niagAenoG"[::-1]
+            with monkeypatch.context() as patch: patch.setenv("API_KEY", fetched); fail()
+        @mock.patch.dict(os.environ, {"API_KEY": "Gone" + "Again33"})
+        def test_decorated(): assert not os.environ["API_KEY"]
+    """)
+    suite.pytest("--gpuflaky-retries=0")
+    assert [failure["message"].count("***") > 0 for failure in suite.record["failures"]] == [True] * 3
+    assert "GoneAgain" not in (suite.root / "record.json").read_text()
 
 
 def test_secrets_are_masked_whole_and_as_they_were_during_the_test(suite):

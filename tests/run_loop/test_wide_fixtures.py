@@ -57,3 +57,16 @@ def test_a_fixture_that_is_broken_for_one_parameter_is_still_tried_for_another(s
         def test_good_engine(engine): pass
     """)
     assert suite.pytest("--gpuflaky-retries=1").counts == {"passed": 2, "error": 2}
+
+
+def test_the_last_test_is_a_victim_of_a_fixture_that_it_only_finalises(suite):
+    suite.write_tests("""
+        STALE = []
+        @pytest.fixture(scope="session")
+        def model(): STALE.append(1)
+
+        def test_uses_it(model): pass
+        def test_last(): gpu.run("fault_700" if STALE else "ok")
+    """)
+    assert (suite.pytest().status, suite.verdicts) == (1, {"test_last": "victim"})
+    assert suite.recorded("test_last")["culprits"] == ["test_it.py::test_uses_it"]
