@@ -176,7 +176,7 @@ class RankProcess(SupervisedProcess):
         self.ask("note_variables", dict(unknown))
 
     def _attach(self) -> None:
-        self._journal = channel.AppendingJournal(self.workspace.journal)
+        self.journal.writer = channel.AppendingJournal(self.workspace.journal)
         # A launcher ends the survivors, and their deaths must not be taken for the cause.
         terminated = os.open(self.peers.own.terminated, os.O_WRONLY | os.O_CREAT, 0o600)
         faulthandler.register(signal.SIGTERM, terminated, all_threads=False, chain=True)

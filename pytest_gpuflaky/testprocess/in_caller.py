@@ -38,7 +38,7 @@ class CallerProcess(SupervisedProcess):
         config.add_cleanup(self._disown)
 
     def _attach(self) -> None:
-        self._journal = JournalWriter(self.workspace.journal)
+        self.journal.writer = JournalWriter(self.workspace.journal)
 
     def capture_where_known(self) -> None:
         pass
@@ -66,9 +66,7 @@ class CallerProcess(SupervisedProcess):
         return ours._replace(notices=[*self.state.notices, *ours.notices])
 
     def _end(self) -> NoReturn:
-        journal_bytes = self._journal.size if self._journal else 0
-        if self._journal is not None:
-            self._journal.close()
-        self._journal = None
+        journal_bytes = self.journal.size
+        self.journal.close()
         self.workspace.mend()
         raise HandedOver(journal_bytes, self._shown)

@@ -138,7 +138,7 @@ class SessionHandover:
 
     def _begin(self, session: pytest.Session) -> None:
         process = self._process
-        process.write_selection(self._collected.freeze(session.items))
+        process.journal.write_selection(self._collected.freeze(session.items))
         quarantining = self._run.quarantining
         process.carry(
             RunState(

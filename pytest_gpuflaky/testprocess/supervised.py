@@ -4,7 +4,6 @@ import contextlib
 import faulthandler
 import os
 import random
-import shutil
 import sys
 from collections.abc import Iterator
 from functools import cached_property
@@ -21,7 +20,7 @@ from pytest_gpuflaky.gpu.model import Environment
 from pytest_gpuflaky.gpu.presence import CardCensus, cards_seen, why_no_gpu
 from pytest_gpuflaky.ipc import process_tree
 from pytest_gpuflaky.ipc.journal import JournalWriter, Kind
-from pytest_gpuflaky.ipc.link import Link, dumps
+from pytest_gpuflaky.ipc.link import dumps
 from pytest_gpuflaky.ipc.messages import (
     STACK_SIGNAL,
     AttemptResult,
@@ -40,15 +39,14 @@ from pytest_gpuflaky.ladder import Policy, Stop
 from pytest_gpuflaky.plugin.markers import Rules
 from pytest_gpuflaky.plugin.observing import ObservingProcess, own_imports
 from pytest_gpuflaky.plugin.outcomes import NEW_PROCESS
-from pytest_gpuflaky.plugin.packing import LONGEST_SECTION, PackedWarning, pack
+from pytest_gpuflaky.plugin.packing import PackedWarning
 from pytest_gpuflaky.records.model import Attempt, Notice
+from pytest_gpuflaky.testprocess.asking import Asking
+from pytest_gpuflaky.testprocess.journaling import Journaling
 from pytest_gpuflaky.testprocess.schedule import Schedule
 from pytest_gpuflaky.testprocess.streams import Streams
 
-# The tests need the temporary folder too. These are the journal's shares of the space that was free.
-_SECTION_SHARE, _TRIMMING_SHARE, _LARGEST_SHARE = 1 / 32, 1 / 16, 1 / 4
-_TRIMMED_SECTION = 2000
-_SETUP, _REPORTING, _DONE = int(Phase.SETUP), int(Phase.REPORTING), int(Kind.DONE)
+_SETUP, _REPORTING = int(Phase.SETUP), int(Phase.REPORTING)
 # Taken now: a test that is handed over may have left these patched.
 _exit, _stat = os._exit, os.stat
 
@@ -62,8 +60,6 @@ class SupervisedProcess(ObservingProcess):
                 os.environ.pop(name) if value is None else os.environ.update({name: value})
         super().__init__(config, job.plan.settings, job.plan.environ)
         self.random_state = random.getstate()
-        self._link: Link | None = None
-        self._journal: JournalWriter | None = None
         self.collects_partly = False
         """Whether it has left tests out, so that a copy of it would be of no use for another job."""
         self.schedule = Schedule(self.carry)
@@ -76,7 +72,6 @@ class SupervisedProcess(ObservingProcess):
         self._properties_noted = 0
         self.has_run = self._asked_to_block = self._uncaptured = self._awaits_logstart = False
         self._reports_pending = False
-        self._free_bytes = 0
         self._variables: object = None
         self._secrets = {pair for pair in self.environ.items() if looks_secret(pair[0])}
         self._census: CardCensus | None = None
@@ -84,7 +79,7 @@ class SupervisedProcess(ObservingProcess):
         self._real_files: dict[str, str] = {}
         self.workspace = Workspace(job.workspace)
         self.streams = Streams(config, self.workspace)
-        self.links: list[Link] = []
+        self.supervisor, self.journal = Asking(), Journaling(self.workspace, self._observe_without_journal)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._disown)
         self.adopt(job)
@@ -125,36 +120,17 @@ class SupervisedProcess(ObservingProcess):
         SupervisedProcess.current = self
         if process_tree.AVAILABLE and self.settings.start != "spawn":
             process_tree.die_with_parent()
-        self._journal = JournalWriter(self.workspace.journal)
-        self._link = self.connect("test")
-
-    def connect(self, role: str) -> Link:
-        self.links.append(Link.connect(self.job.address, role))
-        return self.links[-1]
+        self.journal.writer = JournalWriter(self.workspace.journal)
+        self.supervisor.open(self.job.address)
 
     def _disown(self) -> None:
         """A test's forked child must not speak for the run."""
         self.restarts, self.status = False, SharedStatus()
-        while self.links:
-            self.links.pop().close()
-        if self._journal is not None:
-            self._journal.close()
-        self._link = self._journal = None
+        self.supervisor.close()
+        self.journal.close()
 
     def ask(self, *request: object) -> Any:
-        if self._link is None:
-            return None
-        try:
-            self._link.send(request)
-            return self._link.receive()
-        except KeyboardInterrupt:
-            self._link = self.connect("test")  # The answer may still come, and would be taken for the next.
-            raise
-        except (OSError, EOFError):
-            # A test has closed every descriptor. Or the supervisor is gone, and connecting fails.
-            self._link = self.connect("test")
-            self._link.send(request)
-            return self._link.receive()
+        return self.supervisor.ask(request)
 
     def capture_where_known(self) -> None:
         self.streams.capture_where_known(keep=not self.job.number)
@@ -179,10 +155,7 @@ class SupervisedProcess(ObservingProcess):
             self.carry(RunState(cards=cards, cards_in_collection=0 if self._began_with_cuda else cards))
         self._listen()
         self._has_had_children()  # Those before the tests do not count.
-        with contextlib.suppress(OSError):
-            self._free_bytes = shutil.disk_usage(self.workspace.folder).free + (
-                self._journal.size if self._journal else 0
-            )
+        self.journal.measure_space()
         if self.role is not Role.RETRY:
             self.note_ran("", None)
         status.phase = Phase.REPORTING
@@ -263,7 +236,7 @@ class SupervisedProcess(ObservingProcess):
 
     def note_ran(self, nodeid: str, earlier: tuple[int, float, str, bool] | None) -> Reading:
         reading = super().note_ran(nodeid, earlier)
-        self._write(Kind.RAN, dumps((earlier, *reading)), self.status.index if nodeid else -1)
+        self.journal.write(Kind.RAN, self.status.index if nodeid else -1, dumps((earlier, *reading)))
         if reading.cards:
             self._note_cards()
         return reading
@@ -286,7 +259,7 @@ class SupervisedProcess(ObservingProcess):
         status.debugging = 0
         self._awaits_logstart = self.role is not Role.RETRY
         if rules.policy is not self._usual and rules.policy != self._usual:
-            self._write(Kind.POLICY, dumps(rules.policy))
+            self._write(Kind.POLICY, rules.policy)
         else:
             self._usual = rules.policy
         if self.pending is not None and self.pending.index == status.index:
@@ -314,7 +287,7 @@ class SupervisedProcess(ObservingProcess):
         if self.settings.logs:
             super().begin_run()
             if self._log_marks != marks:
-                self._write(Kind.LOG_MARKS, dumps(self._log_marks))
+                self._write(Kind.LOG_MARKS, self._log_marks)
 
     def mark_output(self) -> None:
         self._awaits_logstart = False
@@ -366,16 +339,16 @@ class SupervisedProcess(ObservingProcess):
         self._note_cards()
         if result.attempt.obstacle:
             self.carry(RunState(lacked_gpu=True))
-        self._write(Kind.RESULT if whole else Kind.SO_FAR, dumps(result))
+        self._write(Kind.RESULT if whole else Kind.SO_FAR, result)
 
     def note_companions(self, companions: list[int], scope: str) -> None:
         if self.status.phase != Phase.REPLAYING:
-            self._write(Kind.COMPANIONS, dumps((companions, scope)))
+            self._write(Kind.COMPANIONS, (companions, scope))
 
     def carry(self, news: RunState) -> None:
         """Leave something for the processes after this one."""
         self.state.add(news)
-        self._write(Kind.STATE, dumps(news))
+        self._write(Kind.STATE, news)
 
     def commit(self, reports: list[pytest.TestReport], recorded: list[PackedWarning], failures: int) -> None:
         if failures > self.state.failures:
@@ -397,12 +370,7 @@ class SupervisedProcess(ObservingProcess):
         if failed and self._reports_pending:
             self.failed_earlier = True
             self.ask("note_failure")
-        size, free = self._journal.size if self._journal else 0, self._free_bytes or sys.maxsize
-        if size > _LARGEST_SHARE * free:
-            self._give_up_journal("the tests need the space that is left")
-        roomy = failed or size < _TRIMMING_SHARE * free
-        longest = min(LONGEST_SECTION, int(_SECTION_SHARE * free)) if roomy else _TRIMMED_SECTION
-        self._write(Kind.FAILED if failed else _DONE, pack(reports, recorded, longest))
+        self.journal.write_reports(self.status.index, reports, recorded, failed)
 
     def sent(self) -> None:
         """xdist's controller has been sent the test's reports."""
@@ -439,21 +407,11 @@ class SupervisedProcess(ObservingProcess):
         if path and path != self.state.coverage_file:
             self.carry(RunState(coverage_file=path))
 
-    def write_selection(self, selected: object) -> None:
-        try:
-            self.workspace.selection.write_bytes(dumps(selected))
-        except OSError as error:
-            self._give_up_journal(error.strerror)
+    def _write(self, kind: Kind, value: object) -> None:
+        self.journal.write(kind, self.status.index, dumps(value))
 
-    def _write(self, kind: int, payload: bytes, position: int | None = None) -> None:
-        if self._journal is not None:
-            try:
-                self._journal.append(kind, self.status.index if position is None else position, payload)
-            except OSError as error:
-                self._give_up_journal(error.strerror)
-
-    def _give_up_journal(self, why: str | None) -> None:
-        self._journal, self.restarts, self.status.journal_failed = None, False, 1
+    def _observe_without_journal(self, why: str | None) -> None:
+        self.restarts, self.status.journal_failed = False, 1
         self.why_no_restart = "the journal could not be written"
         folder = Path(self.job.workspace).parent
         self.notices.append(

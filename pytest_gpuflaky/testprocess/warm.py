@@ -101,7 +101,7 @@ class WarmStarts:
             *pytest_private.capture_descriptors(process.config),
             *other_plugins.shared_descriptors(process.config),
             *process.streams.descriptors,
-            *(link.fileno() for link in process.links),
+            *(link.fileno() for link in process.supervisor.links),
         ]
         if log := pytest_private.log_file_stream(process.config):
             descriptors.append(log.fileno())

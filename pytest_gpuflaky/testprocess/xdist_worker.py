@@ -32,7 +32,7 @@ class Channel:
     def send(self, event: Event) -> None:
         name, details = event
         process = _process()
-        if process.role is Role.RETRY or not process.links:
+        if process.role is Role.RETRY or not process.supervisor.links:
             return
         if name == xdist_events.WARNING and process.job.number and details["when"] != "runtest":
             return
@@ -58,7 +58,7 @@ class Channel:
         """A process that is forked from a template needs its own."""
         process = _process()
         if process.job.number not in self._links:
-            link = self._links[process.job.number] = process.connect("channel")
+            link = self._links[process.job.number] = process.supervisor.connect("channel")
             link.receive()
         return self._links[process.job.number]
 
