@@ -103,7 +103,7 @@ class Run:
         why_not_in_place: str = "",
     ) -> None:
         """Call this just before the first test."""
-        # The first process has checked a successor's, which may not be built yet.
+        # The first process has checked a successor's.
         problem = None if self._process.role is Role.SUCCESSOR else self.rule_book.check(session.items)
         if problem and not hasattr(self._config, "workerinput"):
             raise pytest.UsageError(problem)

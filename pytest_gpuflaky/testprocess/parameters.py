@@ -5,7 +5,6 @@ import contextlib
 import enum
 import functools
 import gc
-import inspect
 import itertools
 import re
 from collections.abc import Mapping, Sequence
@@ -25,13 +24,13 @@ def parameters_of(item: Any) -> Mapping[str, object]:
     if callspec := getattr(item, "callspec", None):
         params: Mapping[str, object] = callspec.params
         return params
-    if not (item.name[-1:].isdigit() and _NUMBER.search(item.name) and isinstance(item, pytest.Function)):
+    if not (isinstance(item, pytest.Function) and _NUMBER.search(item.name)):
         return {}
-    function = inspect.getattr_static(getattr(item.parent, "obj", None), item.name, None)
-    if type(function) is not FunctionType:
+    function = getattr(getattr(item.parent, "obj", None), item.name, None)
+    if type(function) is not FunctionType or not (function.__defaults__ or function.__closure__):
         return {}
-    held = [*(function.__defaults__ or ()), *gc.get_referents(*function.__closure__ or ())]
-    held += [function.__code__.co_firstlineno] if held else []
+    cells = gc.get_referents(*function.__closure__ or ())
+    held: list[Any] = [*(function.__defaults__ or ()), *cells, function.__code__.co_firstlineno]
     for _ in range(2):  # As far as a case's arguments, in `(args, kwargs)`.
         held = [
             part for each in held for part in (each[:_WIDTH] if issubclass(type(each), tuple) else [each])

@@ -118,7 +118,8 @@ class CollectedTests:
         return found
 
     def parameters(self, item: pytest.Item) -> str:
-        return ",".join([self.digest(value) for value in parameters_of(item).values()])
+        parameters = parameters_of(item)
+        return ",".join(map(self.digest, parameters.values())) if parameters else ""
 
     def digest(self, value: object) -> str:
         digest = self._digests.get(id(value))

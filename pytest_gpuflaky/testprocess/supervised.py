@@ -47,6 +47,7 @@ from pytest_gpuflaky.testprocess.schedule import Schedule
 from pytest_gpuflaky.testprocess.streams import Streams
 
 _SETUP, _REPORTING = int(Phase.SETUP), int(Phase.REPORTING)
+_CURRENT_TEST = b"PYTEST_CURRENT_TEST" if os.supports_bytes_environ else "PYTEST_CURRENT_TEST"
 # Taken now: a test that is handed over may have left these patched.
 _exit, _stat = os._exit, os.stat
 
@@ -72,7 +73,7 @@ class SupervisedProcess(ObservingProcess):
         self._properties_noted = 0
         self.has_run = self._asked_to_block = self._uncaptured = self._awaits_logstart = False
         self._reports_pending = False
-        self._variables: object = None
+        self._variables: dict[object, object] = {}
         self._secrets = {pair for pair in self.environ.items() if looks_secret(pair[0])}
         self._census: CardCensus | None = None
         self._began_with_cuda = bool(cards_seen())
@@ -316,11 +317,10 @@ class SupervisedProcess(ObservingProcess):
             self._is_new = False
             setattr(report, NEW_PROCESS, True)
         self._note_basetemp()
-        variables = dict(other_plugins.raw_environment())
-        for name in ("PYTEST_CURRENT_TEST", b"PYTEST_CURRENT_TEST"):  # It changes with every test.
-            variables.pop(name, None)
+        variables = other_plugins.raw_environment()
+        self._variables[_CURRENT_TEST] = variables.get(_CURRENT_TEST)  # It changes with every test.
         if variables != self._variables:
-            self._variables = variables
+            self._variables = dict(variables)
             if news := {pair for pair in os.environ.items() if looks_secret(pair[0])} - self._secrets:
                 self._secrets |= news
                 self.ask("note_variables", dict(news))
