@@ -181,6 +181,8 @@ class JournalReader:
             self.pending.policy = value
         elif entry.kind == Kind.COMPANIONS:
             self.pending.companions, self.pending.finalising = value
+            if self.so_far is None or self.so_far.attempt.outcome != "failed":
+                self.pending.suspects = self.pending.companions
         elif entry.kind == Kind.SO_FAR:
             self.so_far = value
         else:

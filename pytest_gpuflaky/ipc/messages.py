@@ -147,8 +147,10 @@ class PendingTest:
     results: list[AttemptResult] = field(default_factory=list)
     companions: list[int] = field(default_factory=list)
     """The tests that had set up the wider fixtures which this one finalised."""
+    suspects: list[int] = field(default_factory=list)
+    """Those whose fixtures had begun to end when it failed, so that the fault may be theirs."""
     finalising: str | None = None
-    """The scope of the last of those fixtures."""
+    """The scope of the last fixture that it finalised."""
     judgement: Judgement = field(default_factory=lambda: Judgement(None))
     leaks: list[tuple[int, int]] = field(default_factory=list)
     """The positions of the tests that kept the memory which it lacked, each with its bytes."""

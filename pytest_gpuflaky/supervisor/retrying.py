@@ -161,9 +161,7 @@ class Retrying:
     def _attempt(
         self, pending: PendingTest, rung: Rung, replay: Sequence[EarlierTest] = ()
     ) -> AttemptResult | None:
-        # Other tests' fixtures end in this one's setup or teardown. A failure in its call owes that nothing.
-        companions = [] if replay or pending.attempts[0].phase == "call" else pending.companions
-        began = time.monotonic()
+        began, companions = time.monotonic(), [] if replay else pending.suspects
         retry = Retry(pending.index, rung, companions, True, pending.printed_error, Replay(tuple(replay)))
         deadlines = self.deadlines()
         limit = deadlines.retry_seconds or 0

@@ -1,5 +1,7 @@
 """A fixture that outlives a test: whose failure is excused, and which tests share its verdict."""
 
+import pytest
+
 
 def test_no_marker_excuses_a_failure_that_a_restart_brings_forward(suite):
     suite.write_tests("""
@@ -59,14 +61,19 @@ def test_a_fixture_that_is_broken_for_one_parameter_is_still_tried_for_another(s
     assert suite.pytest("--gpuflaky-retries=1").counts == {"passed": 2, "error": 2}
 
 
-def test_the_last_test_is_a_victim_of_a_fixture_that_it_only_finalises(suite):
-    suite.write_tests("""
+@pytest.mark.parametrize("last", ["(): trip()", "(tripped): pass"], ids=["call", "setup"])
+def test_the_last_test_is_a_victim_of_a_fixture_that_it_only_finalises(suite, last):
+    suite.write_tests(f"""
         STALE = []
         @pytest.fixture(scope="session")
         def model(): STALE.append(1)
 
+        def trip(): gpu.run("fault_700" if STALE else "ok")
+        @pytest.fixture
+        def tripped(): trip()
+
         def test_uses_it(model): pass
-        def test_last(): gpu.run("fault_700" if STALE else "ok")
+        def test_last{last}
     """)
     assert (suite.pytest().status, suite.verdicts) == (1, {"test_last": "victim"})
     assert suite.recorded("test_last")["culprits"] == ["test_it.py::test_uses_it"]
