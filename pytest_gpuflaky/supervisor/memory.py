@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from pytest_gpuflaky.gpu.health import CardMemory
@@ -198,7 +199,7 @@ class MemoryKeeper:
 
     def _wait_for_our_dead(self) -> list[tuple[CardMemory, ...]]:
         """A driver frees a dead process's memory late. Returns the cards as they were seen meanwhile."""
-        own, seen, began = set(self._own_pids()), [], time.monotonic()
+        own, seen, began = cache(self._own_pids), [], time.monotonic()
         known = {each.pid for card in self._monitor.memory_at_start().values() for each in card.holders or ()}
 
         def lingering() -> set[int]:
@@ -207,7 +208,7 @@ class MemoryKeeper:
             pids = set()
             for card in seen[-1]:
                 for holder in card.holders or ():
-                    if holder.pid in own or (card.taken and holder.pid not in known):
+                    if holder.pid in own() or (card.taken and holder.pid not in known):
                         pids.add(holder.pid)
                     elif not (holder.is_local or holder.pid in known) and (
                         holder.memory_bytes or 0
