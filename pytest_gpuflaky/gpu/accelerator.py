@@ -5,13 +5,7 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Protocol
 
-from pytest_gpuflaky.gpu.probe import (
-    CardUsage,
-    ContextProbe,
-    GpuUse,
-    Ruin,
-    driver_started,
-)
+from pytest_gpuflaky.gpu.probe import CardUsage, ContextProbe, Ruin, driver_started
 
 if TYPE_CHECKING:
     from pytest_gpuflaky.errors.model import GpuError
@@ -27,7 +21,6 @@ class Probe(Protocol):
 
     def check(self) -> Ruin | None: ...
     def cards_in_use(self) -> tuple[str, ...]: ...
-    def gpu_use(self) -> GpuUse: ...
     def read_memory(self, read_pools: Callable[[int], tuple[int, int]]) -> tuple[CardUsage, ...]: ...
 
 

@@ -50,13 +50,6 @@ class CardUsage(NamedTuple):
         return self.total_bytes - self.used_bytes
 
 
-class GpuUse(NamedTuple):
-    sees_card: bool = False
-    """Whether this process has started the driver, and the driver shows it a card."""
-    had_context: bool = False
-    """Whether it has a context, or had one at an earlier check. Work that ran on the CPU leaves none."""
-
-
 class _LoadedObject(ctypes.Structure):
     """The start of `struct dl_phdr_info`."""
 
@@ -112,10 +105,6 @@ def _load_counter() -> Callable[[], int] | None:
     return partial(ctypes.PyDLL(None).dl_iterate_phdr, callback, None)
 
 
-def driver_loaded() -> bool:
-    return loaded_cuda_driver() is not None or mapped(HIP, ASCEND)
-
-
 def driver_started() -> bool:
     """HIP and Ascend cannot be asked without starting them, so once loaded they count as started."""
     return cuda_started() or mapped(HIP, ASCEND)
@@ -153,10 +142,6 @@ class ContextProbe:
         """The cards on which this process has, or at an earlier check had, a context."""
         contexts = self._contexts or self._find_driver()
         return contexts.cards() if contexts else ()
-
-    def gpu_use(self) -> GpuUse:
-        contexts = self._contexts or self._find_driver()
-        return contexts.gpu_use() if contexts else GpuUse()
 
     def read_memory(self, read_pools: Callable[[int], tuple[int, int]]) -> tuple[CardUsage, ...]:
         """For the cards with a working context. `read_pools` gets each one's number while that is current."""
@@ -236,11 +221,6 @@ class _Contexts:
     def cards(self) -> tuple[str, ...]:
         self.cards_with_context()
         return tuple(filter(None, map(self._uuid, sorted(self._used))))
-
-    def gpu_use(self) -> GpuUse:
-        if not self._count_cards():
-            return GpuUse()
-        return GpuUse(True, bool(self.cards_with_context() or self._used))
 
     def cards_with_context(self) -> set[int | None]:
         active = set(filter(self._is_active, range(self._count_cards())))

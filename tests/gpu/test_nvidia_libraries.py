@@ -76,23 +76,23 @@ def test_the_probe_is_passive(suite):
         from ctypes import CDLL, byref, c_int
         from pytest_gpuflaky.gpu.blocking import BlockingWatch
         from pytest_gpuflaky.gpu.memory import MemoryMeter
-        from pytest_gpuflaky.gpu.probe import ContextProbe, driver_loaded, driver_started
+        from pytest_gpuflaky.gpu.probe import ContextProbe, driver_started, loaded_cuda_driver
 
         def look():
-            found = probe.check(), probe.cards_in_use(), any(probe.gpu_use()), MemoryMeter(probe).read().cards
+            found = probe.check(), probe.cards_in_use(), MemoryMeter(probe).read().cards
             return *found, BlockingWatch().in_force(), driver_started()
 
         def resources():
             return os.listdir("/proc/self/task"), os.listdir("/proc/self/fd")
 
         probe, before = ContextProbe(), resources()
-        absent = look(), driver_loaded()
+        absent = look(), bool(loaded_cuda_driver())
         cuda = CDLL("libcuda.so.1")
-        loaded = look(), driver_loaded()
+        loaded = look(), bool(loaded_cuda_driver())
         untouched = resources() == before, cuda.cuDeviceGetCount(byref(c_int()))
         print((absent, loaded, untouched, cuda.cuInit(0) != 0, look()))
     """
-    nothing = (None, (), False, (), False, False)
+    nothing = (None, (), (), False, False)
     assert answer(suite, code) == ((nothing, False), (nothing, True), (True, 3), True, nothing)
 
 

@@ -69,12 +69,12 @@ def test_a_context_made_without_the_variable_may_not_block(script, steps):
 def test_other_stacks_have_their_own_variable(script, simulated_driver, tmp_path, library, variable):
     shutil.copy(simulated_driver / "libnvidia-ml.so.1", tmp_path / library)
     code = f"""
-        from pytest_gpuflaky.gpu.probe import driver_loaded, driver_started
+        from pytest_gpuflaky.gpu.probe import driver_started
         ctypes.CDLL({str(tmp_path / library)!r})
-        print((watch.in_force(), driver_loaded(), driver_started(), BLOCKING_VARIABLES[{variable!r}]))
+        print((watch.in_force(), driver_started(), BLOCKING_VARIABLES[{variable!r}]))
     """
-    assert script(WATCH, code, CUDA_LAUNCH_BLOCKING=1) == (False, True, True, "1")
-    assert script(WATCH, code, **{variable: 1}) == (True, True, True, "1")
+    assert script(WATCH, code, CUDA_LAUNCH_BLOCKING=1) == (False, True, "1")
+    assert script(WATCH, code, **{variable: 1}) == (True, True, "1")
 
 
 def test_installs_nothing_until_it_is_asked_to_watch(script):

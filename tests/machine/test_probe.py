@@ -10,7 +10,7 @@ GPU_1 = "GPU-00000001-0000-0000-0000-000000000001"
 PROBE = """
     import os, sys, threading, types
     from ctypes import CDLL, byref, c_int, c_uint, c_void_p
-    from pytest_gpuflaky.gpu.probe import ContextProbe, driver_loaded, driver_started
+    from pytest_gpuflaky.gpu.probe import ContextProbe, driver_started, loaded_cuda_driver
 
     probe = ContextProbe()
 
@@ -33,32 +33,22 @@ def test_loads_no_driver_and_looks_again_only_after_a_library_is_loaded(script):
     code = """
         searches = []
         sys.addaudithook(lambda event, arguments: event == "ctypes.dlopen" and searches.append(arguments))
-        before = [check() for _ in range(100)], len(searches), driver_loaded(), probe.cards_in_use()
+        before = [check() for _ in range(100)], len(searches), loaded_cuda_driver(), probe.cards_in_use()
         import simframe as gpu
         gpu.launch("fault_700")
         print((before, check()))
     """
-    assert script(PROBE, code) == (([None] * 100, 1, False, ()), (700, GPU_0))
+    assert script(PROBE, code) == (([None] * 100, 1, None, ()), (700, GPU_0))
 
 
 def test_starts_no_driver_and_makes_no_context(on_driver, suite):
     code = """
-        loaded = check(), probe.cards_in_use(), driver_loaded(), driver_started()
+        loaded = check(), probe.cards_in_use(), bool(loaded_cuda_driver()), driver_started()
         gpu.is_available()
         print((loaded, (check(), probe.cards_in_use(), driver_started())))
     """
     assert on_driver(code) == ((None, (), True, False), (None, (), True))
     assert not list(suite.gpu_state.glob("context.*"))
-
-
-def test_tells_how_far_the_process_has_used_a_card(on_driver):
-    code = """
-        steps = (int, gpu.is_available, lambda: use_primary(0), lambda: cuda.cuDevicePrimaryCtxRelease_v2(0))
-        print([(step(), tuple(probe.gpu_use()))[1] for step in steps])
-    """
-    assert on_driver(code) == [(False, False), (True, False), (True, True), (True, True)]
-    hidden = "gpu.is_available(); print(tuple(probe.gpu_use()))"
-    assert on_driver(hidden, CUDA_VISIBLE_DEVICES="") == (False, False)
 
 
 @pytest.mark.parametrize("code", [700, 709, 710, 214])
