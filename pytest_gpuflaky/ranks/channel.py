@@ -131,6 +131,15 @@ def send(path: Path, message: object) -> None:
     append(path, whole_entry(Kind.STATE, 0, dumps(message)))
 
 
+def send_draft(path: Path, number: int, reports: bytes) -> None:
+    """To stand in for a rank's commit, if it dies before that. `number` counts the launch's commits."""
+    append(path, whole_entry(Kind.FAILED, number, reports))
+
+
+def read_drafts(path: Path) -> dict[int, bytes]:
+    return dict(Inbox(path).entries(Kind.FAILED))
+
+
 class Inbox:
     """The entries that a file gains."""
 

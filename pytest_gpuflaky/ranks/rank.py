@@ -63,6 +63,10 @@ class Peers:
         if _getpid() == self._pid:
             channel.send(self.own.messages, (subject, value))
 
+    def send_draft(self, number: int, reports: bytes) -> None:
+        if _getpid() == self._pid:
+            channel.send_draft(self.own.messages, number, reports)
+
     def mark(self, letter: str) -> None:
         if _getpid() == self._pid:
             append(self.own.marks, letter.encode())
@@ -150,7 +154,7 @@ class _MutedConsole(pytest_private.Console):
 
 
 class RankProcess(SupervisedProcess):
-    """A test is committed only once every rank has ended it, so one rank's commit speaks for all."""
+    """A test is committed only once every rank has ended it, so one rank's commit shows it done."""
 
     def __init__(
         self, config: pytest.Config, settings: Settings, peers: Peers, welcome: channel.Welcome
@@ -162,6 +166,7 @@ class RankProcess(SupervisedProcess):
         self._stage: channel.Stage = "start"
         self._stop: Stop | None = None
         self._has_met = self._is_leaving = False
+        self._commits = 0
         # Parameters that are drawn at random must be the same in each launch. A script seeds for itself.
         is_command = pytest_private.entry_point() == "command"
         if is_command:
@@ -288,6 +293,10 @@ class RankProcess(SupervisedProcess):
         session = self.schedule.items[self.status.index].session
         why = session.shouldfail or session.shouldstop
         stop = Stop(str(why), not session.shouldfail) if why else self.stop() if self.status.stop else None
+        # Once they have met, another rank may commit a pass, and this one may not live to commit.
+        if self.peers.size > 1 and any(each.failed or hasattr(each, "wasxfail") for each in reports):
+            self.peers.send_draft(self._commits, pack(reports, recorded))
+        self._commits += 1
         answer = self._meet_after([] if self._has_met else reports, stop)
         if answer.failure and answer.cause == self.peers.number and self._evidence:
             with own_imports():

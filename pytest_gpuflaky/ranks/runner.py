@@ -167,10 +167,16 @@ class GroupRunner:
                     shutil.move(coverage, member.workspace.coverage(self.command.number))
 
     def read_journals(self) -> None:
-        for member, journal in zip(self.launch.members, self.journals, strict=False):
+        members = self.launch.members
+        furthest = max((each.status for each in members), key=lambda status: status.begun, default=None)
+        for member, journal in zip(members, self.journals, strict=False):
             self._secrets += member.secrets
-            if self.launch.is_whole:
-                journal.catch_up(member.status.index)
+            if furthest and self.launch.is_whole:
+                # What a rank showed in a test that the others have left behind says nothing about theirs.
+                is_behind = member.status.begun < furthest.begun
+                if is_behind and member.status.phase == Phase.TEARDOWN:
+                    member.status.phase = Phase.REPORTING
+                journal.catch_up((furthest if is_behind else member.status).index)
 
     @cached_property
     def _selected(self) -> list[SelectedTest]:

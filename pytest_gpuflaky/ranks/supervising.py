@@ -6,6 +6,7 @@ import platform
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import TYPE_CHECKING
 
 from pytest_gpuflaky.ipc.messages import AttemptResult, PendingTest, Ran, Resume
@@ -157,9 +158,13 @@ class GroupSupervisor:
             self._fail(f"The command {how} after every rank had passed.")
 
     def _report_commits(self, at_end: bool = False) -> None:
-        """A rank that was killed just after a test may lack its commit. The others' speak for it."""
+        """A rank that was killed just after a test may lack its commit. Its draft, if any, stands in."""
         members = self.runner.launch.members
+        drafts_of = cache(channel.read_drafts)
         while (any if at_end else all)(each.commits for each in members) and members:
+            drafts = [
+                drafts_of(each.files.messages).get(self._commits) for each in members if not each.commits
+            ]
             positions, reports = zip(
                 *(each.commits.popleft() for each in members if each.commits), strict=True
             )
@@ -170,7 +175,7 @@ class GroupSupervisor:
                 self.done[position], self._last_shown = 1, position
             self._commits, self._fruitless, self.retrying.pending = self._commits + 1, 0, None
             self._kills = itertools.count()
-            if self.report(list(reports)):
+            if self.report([*reports, *filter(None, drafts)]):
                 self._red.add(position)
 
     def _answer(self, requests: Requests) -> object:

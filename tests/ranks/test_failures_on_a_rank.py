@@ -5,6 +5,7 @@ import random
 import shlex
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -264,3 +265,41 @@ def test_random_kills_of_one_rank_lose_no_test_and_turn_no_failure_green(suite, 
     expected = {6, *range(3, 100, 10)}
     assert expected <= failed, result
     assert len(failed - expected) <= suite.calls("kills") >= KILLS_A_RUN, result
+
+
+# Rank 1 dies when the ranks have agreed to go on from the first test, and only rank 0 gets to commit it.
+LATE_KILLER = """
+import os, signal, sys, pytest, simframe, world
+
+def pytest_runtestloop():
+    def kill(frame, *_):
+        if frame.f_code.co_name == "write_reports":
+            simframe.attempt("kills")
+            os.kill(os.getpid(), signal.SIGKILL)
+    if world.RANK == 1 and simframe.attempt("loops") == 1:
+        sys.setprofile(kill)
+"""
+
+
+@pytest.mark.parametrize("is_last", [True, False])
+@pytest.mark.parametrize(
+    ("test", "outcome"),
+    [
+        ("def test_first(): assert RANK != 1, 'own' + 'words'", "failure"),
+        (
+            "@pytest.mark.xfail(RANK == 1, reason='own' + 'words', strict=True)\ndef test_first(): pass",
+            "failure",
+        ),
+        ("def test_first(): RANK and pytest.xfail('own' + 'words')", "skipped"),
+    ],
+    ids=["assertion", "strict xpass", "xfail"],
+)
+def test_a_rank_that_is_killed_just_after_a_test_keeps_its_result(suite, hasty, test, outcome, is_last):
+    suite.write("conftest.py", LATE_KILLER)
+    hasty.write_tests(test if is_last else f"{test}\n{NEXT}\ndef test_last(): total(1)")
+    result = hasty.pytest("-rx")
+    assert (result.status, suite.calls("kills")) == (1, 1), result
+    assert list(hasty.outcomes) == ["test_first", *([] if is_last else ["test_next", "test_last"])], result
+    assert hasty.outcomes["test_first"] == outcome, result
+    cases = ElementTree.parse(suite.root / "junit.xml").iter("testcase")
+    assert [case.get("name") for case in cases if b"ownwords" in ElementTree.tostring(case)] == ["test_first"]
