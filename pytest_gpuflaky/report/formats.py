@@ -1,15 +1,8 @@
 """Write the report as text, Markdown, HTML or JSON."""
 
-import base64
-import hashlib
-import sys
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence, Sized
-from functools import cache
 from itertools import groupby
-from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 from pytest_gpuflaky.report.document import (
     Block,
@@ -26,22 +19,24 @@ from pytest_gpuflaky.report.document import (
     as_text,
     issue_link,
 )
-from pytest_gpuflaky.report.findings import duration
-from pytest_gpuflaky.report.model import (
-    LABELS,
-    MARKS,
-    UNRETRIED,
-    Action,
-    FailedRun,
-    Incident,
-    Period,
-    QuarantineRow,
-    Report,
-    Share,
-    TestSummary,
-    alike,
+from pytest_gpuflaky.report.html_page import render_page
+from pytest_gpuflaky.report.model import MARKS, Action, Incident, Report
+from pytest_gpuflaky.report.phrases import (
+    age,
+    all_clear,
+    course,
+    coverage,
+    expiry,
+    interval,
+    is_stale,
+    percent,
+    quarantine_size,
+    reason,
+    retry_cost,
+    span,
+    staleness,
 )
-from pytest_gpuflaky.text import counted, is_web_link, json_text, plain_block, plain_line, shorten
+from pytest_gpuflaky.text import counted, is_web_link, json_text, shorten
 
 # These formats are read from top to bottom. HTML and JSON hold everything.
 MOST_ROWS = 100
@@ -50,25 +45,20 @@ MOST_INCIDENTS = 20
 TESTS_AN_INCIDENT = 10
 TRACEBACK_CHARACTERS = 4000
 TESTS_A_MACHINE = 5
-STALE_DAYS = 7
-PAGE = Path(__file__).with_name("page")
-PAGE_TRACEBACK_CHARACTERS = 20_000
-MOST_SHARES = 6
-MARK_CLASSES = {".": "pass", "r": "error", "F": "red", "f": "unrelated"}
 
 
 def render(report: Report, format_name: str) -> str:
     if format_name == "json":
         return json_text(report) + "\n"
     if format_name == "html":
-        return _page(report)
+        return render_page(report)
     return (as_markdown if format_name == "markdown" else as_text)(_outline(report))
 
 
 def _outline(report: Report) -> Iterator[Block]:
     yield Heading(["GPU test report"], 1)
     yield Paragraph([report.guidance or coverage(report)])
-    if _is_stale(report):
+    if is_stale(report):
         yield Paragraph([staleness(report)])
     yield from _list("Files passed over", [[problem] for problem in report.problems])
     if report.runs or report.quarantine:
@@ -211,202 +201,3 @@ def _hurt(nodeids: list[str]) -> str:
 
 def _tally(verdicts: Mapping[Any, int]) -> str:
     return ", ".join(f"{count:,} {verdict}" for verdict, count in verdicts.items())
-
-
-def _page(report: Report) -> str:
-    """One file that needs no network."""
-    import jinja2
-    from markupsafe import Markup
-
-    plain = cache(plain_line)  # The same few words fill most of a long page.
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(PAGE),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-        finalize=lambda value: plain(value) if type(value) is str else value,
-    )
-    environment.filters.update(
-        counted=counted,
-        duration=duration,
-        fragment=lambda nodeid: quote(plain_line(nodeid), safe="/:"),
-        issue_link=issue_link,
-        minute=lambda time: time[:16].replace("T", " "),
-        parts=_parts,
-        per_run=lambda rate: f"{rate:.2g}" if rate < 10 else f"{rate:,.0f}",
-        percent=percent,
-        recent_errors=lambda test: test.recent.count("r") + test.recent.count("F"),
-        # One element for each stretch of equal runs keeps a page of thousands of tests small.
-        stretches=lambda marks: [(MARK_CLASSES[mark], len(list(group))) for mark, group in groupby(marks)],
-        traceback=lambda text: Markup.escape(plain_block(shorten(text, PAGE_TRACEBACK_CHARACTERS))),
-    )
-    environment.tests["web_link"] = is_web_link
-    script, style = ((PAGE / name).read_text(encoding="utf-8") for name in ("report.js", "report.css"))
-    actions_on = defaultdict(list)
-    for action in report.actions:
-        actions_on[action.subject].append(action)
-    charted = {kind for period in report.trend for kind, _ in _parts(period)}
-    return environment.get_template("report.html").render(
-        report=report,
-        words=sys.modules[__name__],
-        clusters=alike(report.clusters),
-        tests={test.nodeid: test for test in report.tests},
-        worsening={test.nodeid for test in report.tests if test.trend == "worse"},
-        actions_on=actions_on,
-        names_of=_names(report),
-        labels=LABELS,
-        kinds=[kind for kind in (*LABELS, "run error") if kind in charted],
-        marks={MARK_CLASSES[mark]: words for mark, words in MARKS.items()},
-        timeline=_timeline,
-        fold=_fold,
-        whereabouts=_whereabouts,
-        style=Markup(style),
-        script=Markup(script),
-        script_hash=Markup(base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()),
-    )
-
-
-def _names(report: Report) -> dict[str, list[str]]:
-    """By test or entry: the hosts, models and drivers on which it failed, and its issue."""
-    names = defaultdict(list)
-    for test in report.tests:
-        names[test.nodeid] = [s.value for s in (*test.by_host, *test.by_model, *test.by_driver) if s.failures]
-    issues = [(test.nodeid, test.issue) for test in report.tests] + [
-        (r.test, r.issue) for r in report.quarantine
-    ]
-    for subject, issue in dict.fromkeys(issues):
-        names[subject] += [issue_link(issue).text, issue] if issue else []
-    return names
-
-
-def _parts(period: Period) -> list[tuple[str, int]]:
-    return [*period.verdicts.items(), *[("run error", period.run_errors)] * bool(period.run_errors)]
-
-
-def _timeline(test: TestSummary) -> tuple[float, str, str]:
-    """The highest rate, and SVG paths for the rates and for the periods in which it ran, each 1 wide."""
-    rates = [
-        runs and failures / runs
-        for failures, runs in zip(test.failures_by_period, test.runs_by_period, strict=True)
-    ]
-    peak = max(rates) or 1
-    bars = "".join(f"M{at}.15 98v-{98 * rate / peak:.0f}h.7V98" for at, rate in enumerate(rates) if rate)
-    stretches = ((has_runs, len(list(group))) for has_runs, group in groupby(test.runs_by_period, bool))
-    ran = "".join(
-        f"h{width}v-2h-{width}zm{width} 0" if has_runs else f"m{width} 0" for has_runs, width in stretches
-    )
-    return peak, bars, f"M0 100{ran}"
-
-
-def _fold(shares: list[Share], test: TestSummary) -> list[Share]:
-    shown = shares[:MOST_SHARES]
-    failures, runs = test.failures - sum(s.failures for s in shown), test.runs - sum(s.runs for s in shown)
-    return [*shown, Share("all others", failures, runs)] if runs else shown
-
-
-def _whereabouts(run: FailedRun) -> str:
-    facts = (
-        run.host,
-        run.model,
-        run.first_failed_rank is not None and f"first on rank {run.first_failed_rank}",
-        run.commit and f"commit {run.commit[:8]}",
-        run.miss and f"{run.miss:.3g} times its tolerance",
-    )
-    return ", ".join(str(fact) for fact in facts if fact)
-
-
-def percent(share: float) -> str:
-    if 0 < share < 0.001:
-        return "<0.1%"
-    if 0.999 < share < 1:
-        return ">99.9%"
-    return f"{share:.1%}" if 0 < share < 0.1 or 0.99 < share < 1 else f"{share:.0%}"
-
-
-def interval(test: TestSummary) -> str:
-    return " to ".join(map(percent, test.interval))
-
-
-def span(first: str, last: str) -> str:
-    return f"on {first[:10]}" if first[:10] == last[:10] else f"from {first[:10]} to {last[:10]}"
-
-
-def coverage(report: Report) -> str:
-    tests = {test.nodeid for test in report.tests}.union(
-        *((t.nodeid for t in i.tests) for i in report.incidents)
-    )
-    errors = sum(incident.count for incident in report.incidents)
-    errors += sum(test.verdicts.get(kind, 0) for test in report.tests for kind in UNRETRIED)
-    found = (
-        f"{counted(errors, 'incident')} in {counted(len(tests), 'test')}"
-        if errors
-        else "no incident in any test"
-    )
-    return (
-        f"{counted(report.runs, 'run')} {span(report.first_run or '', report.last_run or '')}, with {found}."
-    )
-
-
-def _is_stale(report: Report) -> bool:
-    return (report.idle_days or 0) >= STALE_DAYS
-
-
-def staleness(report: Report) -> str:
-    return (
-        f"This is not current: the newest run is {report.idle_days} days old. "
-        "Check that CI still runs the tests, and keeps their records."
-    )
-
-
-def all_clear(report: Report) -> str:
-    return (
-        f"Nothing needed action by {(report.last_run or '')[:10]}."
-        if _is_stale(report)
-        else "Nothing needs action."
-    )
-
-
-def course(test: TestSummary) -> str:
-    return f"not run since {test.last_run[:10]}" if test.gone else f"getting {test.trend}" * bool(test.trend)
-
-
-def quarantine_size(report: Report) -> str:
-    if not report.quarantine:
-        return "The quarantine is empty."
-    entries = counted(len(report.quarantine), "entry", "entries")
-    if report.quarantined_share is None:
-        return f"{entries}. Their share of the suite will show after a recorded run."
-    return (
-        f"{entries}, covering {report.quarantined_tests:,} of {counted(report.suite_size, 'test')} "
-        f"({percent(report.quarantined_share)} of the suite)."
-    )
-
-
-def retry_cost(report: Report) -> str:
-    if not report.retried_tests:
-        return "No test was retried."
-    cost = f"Retrying {counted(report.retried_tests, 'failure')} took {duration(report.retry_seconds)}"
-    return cost + (
-        f", in runs that took {duration(report.run_seconds)} in all." if report.run_seconds else "."
-    )
-
-
-def reason(row: QuarantineRow) -> str:
-    remarks = ["marker"] * (row.source == "marker") + [f"only with {row.when}"] * bool(row.when)
-    if row.max_miss:
-        remarks.append(f"max_miss {row.max_miss:g}")
-    if row.largest_miss:
-        remarks.append(f"largest miss {row.largest_miss:.3g}")
-    if row.suggested_max_miss and not row.max_miss:
-        remarks.append(f"max_miss {row.suggested_max_miss:g} would keep it running")
-    return f"{row.reason} ({', '.join(remarks)})".strip() if remarks else row.reason
-
-
-def age(row: QuarantineRow) -> str:
-    return "unknown" if row.age_days is None else counted(row.age_days, "day")
-
-
-def expiry(row: QuarantineRow) -> str:
-    return f"{row.expires} (expired)" if row.expired else row.expires or "never"

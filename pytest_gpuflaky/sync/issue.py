@@ -12,7 +12,7 @@ from pytest_gpuflaky.quarantine.entry import Entry
 from pytest_gpuflaky.quarantine.matching import Matcher
 from pytest_gpuflaky.records.model import Attempt, RunRecord, TestRecord
 from pytest_gpuflaky.records.redaction import Redactor
-from pytest_gpuflaky.report.formats import span
+from pytest_gpuflaky.report.phrases import span
 from pytest_gpuflaky.text import (
     markdown_block,
     markdown_code,
