@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from pytest_gpuflaky.options import OPTIONS, Option
 from pytest_gpuflaky.records.model import Verdict
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 from pytest_gpuflaky.support.text import DAY_SECONDS, parse_duration
 
 Mode = Literal["auto", "restart", "observe"]
@@ -277,7 +277,7 @@ def _variables(text: str) -> tuple[str, ...]:
 
 def _selectors(verdicts: tuple[str, ...]) -> Callable[[str], tuple[str, ...]]:
     def parse(text: str) -> tuple[str, ...]:
-        from pytest_gpuflaky.errors.selectors import normalise_selector
+        from pytest_gpuflaky.errors.kinds import normalise_selector
 
         words = () if text.lower() == "none" else _items(text)
         try:
@@ -303,7 +303,7 @@ def _devices(text: str) -> str | tuple[int, ...] | None:
 
 
 def _patterns(text: str) -> tuple[str, ...]:
-    from pytest_gpuflaky.errors.custom import compile_patterns
+    from pytest_gpuflaky.errors.scanning import compile_patterns
 
     if text.startswith("["):
         raise ValueError("write one 'category: regular expression' a line, with no brackets or quotes around")

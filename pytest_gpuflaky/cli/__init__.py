@@ -3,10 +3,13 @@
 import importlib
 import io
 import sys
+from collections.abc import Callable
+from typing import Any
 
 import click
 
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
+from pytest_gpuflaky.support.text import plain_block, plain_line
 
 # Heading -> command -> the module in this package that defines it, as `<command>_command`.
 SECTIONS = {
@@ -16,7 +19,7 @@ SECTIONS = {
         "explain": "explain",
         "diagnose": "diagnose",
         "diff": "diagnose",
-        "report": "report",
+        "report": "history",
     },
     "Keep the quarantine": {
         "add": "registry",
@@ -75,3 +78,24 @@ def main() -> None:
 
     To contain and retry them, run pytest with `-p pytest_gpuflaky`.
     """
+
+
+# How every command chooses its format, and prints.
+
+
+def format_option(*others: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return click.option(
+        "--format",
+        "output_format",
+        type=click.Choice(["text", *others], case_sensitive=False),
+        default="text",
+        help="The form of the output. Default: text.",
+    )
+
+
+def say(line: str = "") -> None:
+    click.echo(plain_line(line))
+
+
+def warn(text: str) -> None:
+    click.echo(f"Warning: {plain_block(text)}", err=True)

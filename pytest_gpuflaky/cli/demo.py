@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from pytest_gpuflaky.demo.project import FRAMEWORKS, STAND_IN, DemoProject, Tally
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.demo import FRAMEWORKS, STAND_IN, DemoProject, Tally
+from pytest_gpuflaky.support import InputError
 
 _BRIEF = ("-q", "--tb=no", "--no-header")
 

@@ -9,14 +9,14 @@ from functools import partial
 
 import click
 
-from pytest_gpuflaky.cli.output import format_option
+from pytest_gpuflaky.cli import format_option
 from pytest_gpuflaky.cli.project import project_settings
 from pytest_gpuflaky.errors.advice import effect_on_context, explain
 from pytest_gpuflaky.errors.classifier import Group, group_errors
+from pytest_gpuflaky.errors.kinds import find_kind, suggest_selector
 from pytest_gpuflaky.errors.model import GpuError
 from pytest_gpuflaky.errors.scanning import BLOCK_SIZE
-from pytest_gpuflaky.errors.selectors import find_kind, suggest_selector
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 from pytest_gpuflaky.support.text import decode_blocks, json_text, plain_line
 
 

@@ -2,7 +2,7 @@
 
 import click
 
-from pytest_gpuflaky.cli.output import format_option
+from pytest_gpuflaky.cli import format_option
 from pytest_gpuflaky.lint import check_files, plan
 from pytest_gpuflaky.lint.rules import Flags, LintViolation, Rule, rules_named
 from pytest_gpuflaky.support.text import annotation, counted, json_text, plain_line

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from pytest_gpuflaky.cli.output import format_option, say, warn
+from pytest_gpuflaky.cli import format_option, say, warn
 from pytest_gpuflaky.cli.project import history_option, registry_option, settings_for_reading
 from pytest_gpuflaky.cli.registry import entry_hint, show_details, typed_entry, when_option
 from pytest_gpuflaky.history.runs import noted_victims
@@ -32,7 +32,7 @@ from pytest_gpuflaky.quarantine.survey import (
 )
 from pytest_gpuflaky.records.files import load_records
 from pytest_gpuflaky.settings import Settings
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 from pytest_gpuflaky.support.text import counted, json_text
 
 _collect_option = click.option(

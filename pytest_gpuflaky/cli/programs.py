@@ -23,7 +23,7 @@ from pytest_gpuflaky.records.model import (
     TestRecord,
 )
 from pytest_gpuflaky.settings import Settings
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 
 if TYPE_CHECKING:
     from pytest_gpuflaky.runners.programs import ProgramRunner, ProgramTest

@@ -9,11 +9,11 @@ import click
 import pytest
 
 from pytest_gpuflaky import plugin
-from pytest_gpuflaky.cli.output import warn
+from pytest_gpuflaky.cli import warn
 from pytest_gpuflaky.compat.pytest_private import ini_table, ini_value, read_configuration
 from pytest_gpuflaky.options import OPTIONS
 from pytest_gpuflaky.settings import DEFAULT_REGISTRY, Settings, misspelt_settings, resolve_settings
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 
 registry_option = click.option(
     "--registry", metavar="PATH", help="The registry. Default: the plugin's, usually gpuflaky.toml."

@@ -17,20 +17,19 @@ from pytest_gpuflaky.core.proof import NO_TESTS
 from pytest_gpuflaky.core.ranks import name_ranks
 from pytest_gpuflaky.ipc.messages import ProcessSummary, Role
 from pytest_gpuflaky.ipc.rank_channel import Presentation
-from pytest_gpuflaky.plugin import outcomes, publishing  # noqa: F401 (not left for the end of the run)
+from pytest_gpuflaky.plugin import outcomes
 from pytest_gpuflaky.plugin.evidence import is_subtest
 from pytest_gpuflaky.plugin.observing import ObservingProcess, halt_now
-from pytest_gpuflaky.plugin.outcomes import revise
+from pytest_gpuflaky.plugin.outcomes import revise, with_launcher
 from pytest_gpuflaky.plugin.packing import PackedWarning, unpack
 from pytest_gpuflaky.plugin.quarantining import HOLD, NOTE
-from pytest_gpuflaky.plugin.reproducing import with_launcher
 from pytest_gpuflaky.plugin.reruns import LostItem
 from pytest_gpuflaky.plugin.session import SessionPlugin
 from pytest_gpuflaky.records.model import Notice
 from pytest_gpuflaky.runners.ranks import RankRunner
 from pytest_gpuflaky.supervisor.loop import Supervisor
 from pytest_gpuflaky.supervisor.machine import MachineWatch
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 
 # nfplugin would make the cache forget the tests that the ranks have found.
 _ALONE = ("-c", os.devnull, "--noconftest", "-p", "no:faulthandler", "-p", "no:logging", "-p", "no:nfplugin")

@@ -11,22 +11,22 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from pytest_gpuflaky.cli.output import format_option, say, warn
+from pytest_gpuflaky.cli import format_option, say, warn
 from pytest_gpuflaky.cli.project import project_settings, registry_option
 from pytest_gpuflaky.quarantine.entry import (
     Entry,
+    Matcher,
     is_placeholder,
     read_entry,
     read_issue,
     read_text,
     utc_today,
 )
-from pytest_gpuflaky.quarantine.matching import Matcher
 from pytest_gpuflaky.quarantine.registry import Links
 from pytest_gpuflaky.records.files import find_records, read_records
 from pytest_gpuflaky.settings import Settings
+from pytest_gpuflaky.support import InputError
 from pytest_gpuflaky.support.nodeids import is_pytest_test
-from pytest_gpuflaky.support.problems import InputError
 from pytest_gpuflaky.support.text import DAY_SECONDS, json_text, parse_duration, plain_line, shorten
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 
 if TYPE_CHECKING:
     from pytest_gpuflaky.runners.ranks import RankRunner

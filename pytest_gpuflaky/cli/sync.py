@@ -7,12 +7,12 @@ from contextlib import closing
 
 import click
 
-from pytest_gpuflaky.cli.output import format_option, say, warn
+from pytest_gpuflaky.cli import format_option, say, warn
 from pytest_gpuflaky.cli.project import history_option, registry_option, settings_for_reading
 from pytest_gpuflaky.quarantine.registry import Links, load_registry
 from pytest_gpuflaky.records.files import load_records
 from pytest_gpuflaky.settings import Settings
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 from pytest_gpuflaky.support.redaction import redactor
 from pytest_gpuflaky.support.text import json_text, plain_line
 from pytest_gpuflaky.sync.issues import (

@@ -64,7 +64,7 @@ class Policy(NamedTuple):
             return False
         if self.retry_on is None:
             return attempt.error.category != "usage" and not attempt.error.permanent
-        from pytest_gpuflaky.errors.selectors import selects
+        from pytest_gpuflaky.errors.kinds import selects
 
         return selects(self.retry_on, attempt.error)
 
@@ -336,7 +336,7 @@ def apply_policy(judgement: Judgement, attempts: Sequence[Attempt], policy: Poli
     """Keep red a test that has passed its retries, where that is not enough."""
     if not judgement.passed:
         return judgement
-    from pytest_gpuflaky.errors.selectors import selects
+    from pytest_gpuflaky.errors.kinds import selects
 
     errors = [attempt.error for attempt in attempts if attempt.error is not None]
     for word in policy.fail_on:

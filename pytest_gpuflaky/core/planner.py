@@ -1,6 +1,7 @@
 """Decide what a run does next, from what has happened so far."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from pytest_gpuflaky.core import ladder, proof
 from pytest_gpuflaky.core.incident import Incident, Step, describe_leaks
@@ -29,9 +30,7 @@ from pytest_gpuflaky.core.model import (
     never_ran,
 )
 from pytest_gpuflaky.core.proof import RunFacts
-from pytest_gpuflaky.core.repeats import Repeats
-from pytest_gpuflaky.core.replay import Replays
-from pytest_gpuflaky.core.revisions import Revisions
+from pytest_gpuflaky.core.replay import Replays, Revisions
 from pytest_gpuflaky.records.model import Attempt, Notice, card_is_at_fault
 from pytest_gpuflaky.settings import Settings
 
@@ -464,3 +463,39 @@ class RunPlanner:
         for reason in [] if is_explained else proof.why_not_green(facts):
             self._fail_run(reason)
         return Afterword(list(self._revisions.made.values()), self._replays.cost)
+
+
+PROCESSES = 20
+
+
+class Repeats:
+    """Each process runs each test once. The successor then makes the repeats that are left, and reports."""
+
+    def __init__(self, repeat: int) -> None:
+        self._rounds = min(repeat, PROCESSES) - 1
+        self.results: dict[int, list[AttemptResult]] = {}
+        self._passing: list[int] = []
+
+    def want(self, positions: Sequence[int]) -> None:
+        self._passing = list(positions)
+        for position in positions:
+            self.results[position] = []
+
+    def next_round(self) -> list[int]:
+        """The tests for the next process. Those that an earlier one did not reach come first."""
+        fewest = min((len(self.results[position]) for position in self._passing), default=self._rounds)
+        if fewest >= self._rounds:
+            return []
+        return [position for position in self._passing if len(self.results[position]) == fewest]
+
+    def add_passes(self, positions: Sequence[int]) -> None:
+        for position in positions:
+            self.add(position, AttemptResult(Attempt("passed", False)))
+
+    def add(self, position: int, result: AttemptResult) -> None:
+        attempt = result.attempt
+        if attempt.ending != "never_ran" and attempt.outcome != "skipped":
+            self.results[position].append(result._replace(attempt=replace(attempt, new_process=True)))
+        # Once it has failed, further processes could not release it.
+        if attempt.outcome != "passed" or attempt.error:
+            self._passing.remove(position)

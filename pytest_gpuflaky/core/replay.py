@@ -9,10 +9,13 @@ gaps with `gpu_no_replay`, or with a number or `none` for `--gpuflaky-replay`. U
 """
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 
-from pytest_gpuflaky.core.model import EarlierTest, Replay
-from pytest_gpuflaky.records.model import ReplayCost
+from pytest_gpuflaky.core import ladder, proof
+from pytest_gpuflaky.core.ladder import Judgement, KnownFailures, Policy
+from pytest_gpuflaky.core.model import AttemptResult, EarlierTest, PendingTest, Replay, ReplayEnded, Revision
+from pytest_gpuflaky.records.model import Attempt, Notice, ReplayCost
 from pytest_gpuflaky.settings import ReplaySetting
 
 FREE_SECONDS = 60.0
@@ -175,3 +178,194 @@ def _nearest(
 
 def seconds_of(tests: Iterable[EarlierTest]) -> float:
     return sum(test.seconds for test in tests)
+
+
+# What a replay shows about tests that already have a result, and what that does to those results.
+
+_FAILED_WHEN_PROVEN = (
+    "It had passed in a process that lacked the earlier tests' state, and failed when it ran after them "
+    "all. If it only cannot run twice, mark it gpu_no_replay."
+)
+
+
+class Revisions:
+    """The planner's judge of replays. A replayed test can do three things that matter:
+
+    - It meets a GPU error. That is an incident of the test, and the next replay is its retry.
+    - It fails, where it had passed only behind a gap. Then this result is the true one.
+    - It ends differently, and so cannot run twice. It keeps its result, and is a gap from now on.
+    """
+
+    def __init__(
+        self,
+        replays: Replays,
+        usual_policy: Policy,
+        name_of: Callable[[int], str],
+        notices: list[Notice],
+        spend_retry: Callable[[Attempt, Policy], str | None],
+    ) -> None:
+        """`spend_retry` returns why not, if the run has retried enough tests."""
+        self._replays = replays
+        self._usual_policy = usual_policy
+        self._name_of = name_of
+        self._notices = notices
+        self._spend_retry = spend_retry
+        self.made: dict[int, Revision] = {}
+        self.any_failed = False
+        self.gap: str | None = None
+        """Why no result from now on can be proven, with the cure."""
+        self.cleared: dict[int, PendingTest] = {}
+        """The tests that have had an incident, and are not red."""
+        self.faulted: dict[int, PendingTest] = {}
+        """Those that met a GPU error in a replay, and have not passed in one since."""
+
+    @property
+    def gaps(self) -> tuple[int, ...]:
+        positions = self._replays.in_the_way() or self._replays.never_checked()
+        return tuple(positions)[: proof.MOST_NAMED]
+
+    def replay_ended(self, event: ReplayEnded) -> None:
+        replays = self._replays
+        for position, result in event.ended_differently:
+            earlier = replays.earlier[position]
+            is_new_skip = result.attempt.outcome == "skipped" and "s" not in earlier.outcomes
+            if result.attempt.ending == "never_ran":
+                self._cannot_run_twice(position, "could not be found again", False)
+            elif is_new_skip:
+                self._cannot_run_twice(position, "was skipped or xfailed, which it was not at first", False)
+            elif position in replays.unproven:
+                self.made[position] = Revision(PendingTest(position, results=[result]), replaces_skip=True)
+                replays.earlier[position] = earlier._replace(outcomes="")
+            else:
+                self._cannot_run_twice(position, "did not pass, skip or xfail as it had at first", False)
+        owed_proof = replays.owes_proof
+        replays.ended(event.replayed)
+        self.passed(replays.restored)
+        self.close_faults("It met this error in a replay, and has not passed in one since.")
+        self._note_gap(replays.never_checked())
+        if owed_proof and not replays.owes_proof:
+            self._confirm_flakes()
+
+    def replay_failed(self, test: PendingTest, result: AttemptResult) -> None:
+        position = test.index
+        if result.attempt.error is not None:
+            self._faulted(test, result)
+        elif position in self.faulted:
+            self._close_fault(position, "It met this error in a replay, and failed in the next.")
+        elif position in self._replays.unproven:
+            self._fail_unproven(test, result)
+        else:
+            self._cannot_run_twice(position, _how_it_failed(result.attempt), True)
+
+    def passed(self, positions: Collection[int]) -> None:
+        """These have ended in a replay as they first did."""
+        for position in [position for position in self.faulted if position in positions]:
+            self.faulted[position].results.append(AttemptResult(Attempt("passed", False, rung="replay")))
+            self._close_fault(position, None)
+
+    def close_faults(self, why: str) -> None:
+        for position in list(self.faulted):
+            self._close_fault(position, why)
+
+    def _faulted(self, news: PendingTest, result: AttemptResult) -> None:
+        position = news.index
+        is_new = position not in self.faulted
+        test = self.faulted.setdefault(position, self.cleared.get(position, PendingTest(position)))
+        test.policy = news.policy
+        attempt = replace(result.attempt, rung="replay")
+        test.results.append(result._replace(attempt=attempt))
+        policy = test.policy or self._usual_policy
+
+        refusal = result.may_hide or None
+        if attempt.outcome == "failed" and not policy.quarantined:
+            refusal = refusal or ladder.refusal(attempt, policy, KnownFailures())
+            if refusal is None and is_new:
+                refusal = self._spend_retry(attempt, policy)
+        faults = sum(each.rung == "replay" and each.error is not None for each in test.attempts)
+        if refusal is not None:
+            self._close_fault(position, f"It met this error when it was replayed. {refusal}")
+        elif faults > policy.retries:
+            self._close_fault(position, f"It met a GPU error in {faults} replays of the earlier tests.")
+
+    def _close_fault(self, position: int, stopped_by: str | None) -> None:
+        """`stopped_by` says why it was not cleared, if it was not."""
+        test = self.faulted.pop(position)
+        policy = test.policy or self._usual_policy
+        test.judgement = ladder.judge_replay_faults(test.attempts, policy, stopped_by)
+        self.cleared[position] = test
+        self.made[position] = Revision(test)
+        # Only the test's own process can tell whether its quarantine excuses the error.
+        is_red = not (test.judgement.passed or policy.quarantined)
+        self.any_failed |= is_red
+        if stopped_by is None:
+            return
+        if is_red:
+            self._replays.drop(position)
+        else:  # Its xfail or its quarantine excuses the error, but later tests have met its state.
+            self._cannot_run_twice(position, "met a GPU error, which it had not at first", False)
+
+    def _fail_unproven(self, news: PendingTest, result: AttemptResult) -> None:
+        test = self.cleared.pop(news.index, news)
+        attempt = replace(result.attempt, rung="replay")
+        shown = len(test.results)
+        if test.judgement.verdict is None:
+            result = result._replace(sections=(("gpuflaky", _FAILED_WHEN_PROVEN),))
+            test.judgement = Judgement(None, shown=shown)
+        else:
+            test.judgement = Judgement("inconclusive", shown=shown, cause=_FAILED_WHEN_PROVEN)
+        test.results.append(result._replace(attempt=attempt))
+        self._fail(test)
+        self._replays.drop(test.index)
+
+    def _fail(self, test: PendingTest) -> None:
+        self.made[test.index] = Revision(test)
+        self.any_failed = True
+
+    def _cannot_run_twice(self, position: int, how: str, cost_a_process: bool) -> None:
+        self._replays.mark_unfit(position, how, cost_a_process)
+        self._notices.append(
+            Notice(
+                f"In a replay, {self._name_of(position)} {how}. It keeps its first result, and is not "
+                "replayed again. Mark a test that cannot run twice gpu_no_replay."
+            )
+        )
+        self._note_gap()
+
+    def _note_gap(self, never_checked: Sequence[int] = ()) -> None:
+        replays = self._replays
+        in_the_way = {self._name_of(position): how for position, how in replays.in_the_way().items()}
+        self.gap = self.gap or proof.describe_gap(in_the_way, list(map(self._name_of, never_checked)))
+        if self.gap is None:
+            return
+        # A flake that still waits for its proof will now never have it.
+        for test in list(self.cleared.values()):
+            if test.judgement.verdict and test.judgement.passed and test.index in replays.unproven:
+                cause = f"A retry passed. {self.gap}"
+                test.judgement = Judgement("inconclusive", cause=cause, confirmed=False, gaps=self.gaps)
+                self._fail(self.cleared.pop(test.index))
+
+    def _confirm_flakes(self) -> None:
+        """A whole replay has settled every flake that had passed only behind a gap."""
+        order = list(self._replays.earlier)
+        for test in self.cleared.values():
+            judgement = test.judgement
+            if judgement.verdict is None or judgement.confirmed or not judgement.passed:
+                continue
+            if test.index not in order:  # A polluter cannot be replayed, so its own gap stays.
+                continue
+            before = order[: order.index(test.index)]
+            replayed = len(self._replays.restored.intersection(before))
+            missing = len(before) - replayed
+            test.judgement = judgement._replace(
+                replayed=replayed, not_replayed=missing, confirmed=not missing
+            )
+            self.made[test.index] = Revision(test)
+
+
+def _how_it_failed(attempt: Attempt) -> str:
+    if attempt.ending == "timed_out":
+        return "hung"
+    if attempt.ending == "crashed":
+        return "ended its process"
+    line = attempt.message.partition("\n")[0][:200].rstrip(".")
+    return f"failed ({line})"

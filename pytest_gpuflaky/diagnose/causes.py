@@ -13,8 +13,7 @@ from typing import Literal
 from pytest_gpuflaky.core.shrinking import Shrinker
 from pytest_gpuflaky.diagnose.model import MIN_RUNS, Run, Series
 from pytest_gpuflaky.ipc.experiments import Experiment, Observation
-from pytest_gpuflaky.values.comparisons import LARGEST_USE, Bound, Comparison
-from pytest_gpuflaky.values.filling import Fill
+from pytest_gpuflaky.values.experiments import LARGEST_USE, Bound, Comparison, Fill
 
 CURE_SIGNIFICANCE = 0.005
 # A flake with another cause must not pass for cured by zeros. Ten passes rule out a rate of 26%.

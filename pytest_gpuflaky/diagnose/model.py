@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from pytest_gpuflaky.ipc.experiments import Experiment, Observation, Variables
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 from pytest_gpuflaky.support.stats import excess_p_value
 
 # An experiment whose test is skipped or lost this often, and more often than not, is given up.

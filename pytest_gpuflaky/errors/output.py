@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 from pytest_gpuflaky.errors import mentions
-from pytest_gpuflaky.errors.custom import compile_patterns
 from pytest_gpuflaky.errors.kinds import outlasts_handling
 from pytest_gpuflaky.errors.lines import LineMatch
-from pytest_gpuflaky.errors.scanning import scan, without_colour
+from pytest_gpuflaky.errors.scanning import compile_patterns, scan, without_colour
 
 _FATAL = (
     r"what\(\):|terminate called|terminating (?:due to|with) uncaught|check failed|fatal|abort(?:ing|ed)"

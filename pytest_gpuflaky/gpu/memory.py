@@ -16,7 +16,7 @@ from pytest_gpuflaky.gpu.probe import CardUsage, ContextProbe, Pool
 
 if TYPE_CHECKING:
     from pytest_gpuflaky.errors.model import GpuError
-    from pytest_gpuflaky.gpu.health import CardMemory
+    from pytest_gpuflaky.gpu.monitor import CardMemory
     from pytest_gpuflaky.gpu.nvml import Holder
 
 # Readings may take this long, and this share of the run beyond that.

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from pytest_gpuflaky.gpu.checkout import USUAL_DEFAULT_BRANCHES
+from pytest_gpuflaky.gpu.environment import USUAL_DEFAULT_BRANCHES
 from pytest_gpuflaky.history.runs import RunNumbers, failed_alone, first_attempt, whose_fault
 from pytest_gpuflaky.records.files import parse_time
 from pytest_gpuflaky.records.model import (

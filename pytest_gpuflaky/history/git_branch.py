@@ -22,9 +22,9 @@ from pytest_gpuflaky.records.files import (
     read_unmasked_record,
     shareable_content,
 )
+from pytest_gpuflaky.support import InputError
 from pytest_gpuflaky.support.files import write_file
 from pytest_gpuflaky.support.git import GitError, mask_logins, run_git
-from pytest_gpuflaky.support.problems import InputError
 
 # GitHub refuses a whole push for one file of twice this size.
 MAX_SHARED_BYTES = 50 * 2**20

@@ -34,8 +34,8 @@ from pytest_gpuflaky.records.model import (
 )
 from pytest_gpuflaky.records.reproduce import Invocation
 from pytest_gpuflaky.records.signatures import text_signature
+from pytest_gpuflaky.support import InputError
 from pytest_gpuflaky.support.nodeids import CTEST_PREFIX
-from pytest_gpuflaky.support.problems import InputError
 from pytest_gpuflaky.support.redaction import redactor
 from pytest_gpuflaky.support.text import counted, shorten
 

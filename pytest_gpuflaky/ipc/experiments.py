@@ -20,8 +20,7 @@ from pytest_gpuflaky.gpu.ranks import current_rank
 from pytest_gpuflaky.ipc.journal import JournalWriter
 from pytest_gpuflaky.ipc.messages import NO_TEST
 from pytest_gpuflaky.records.model import ChangedSetting
-from pytest_gpuflaky.values.comparisons import Comparison
-from pytest_gpuflaky.values.filling import Fill
+from pytest_gpuflaky.values.experiments import Comparison, Fill
 
 Variables = tuple[tuple[str, str | None], ...]
 """Names and values; None means unset."""

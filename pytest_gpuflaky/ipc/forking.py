@@ -48,7 +48,7 @@ HEAVY = frozenset(
 """The modules whose import is worth a template."""
 _PYTHONS_OWN_FROZEN = 1000
 """With fewer frozen objects than this, the suite is taken not to have called `gc.freeze()`."""
-_FOR_INCIDENTS = ("values.mismatch", "quarantine.matching", "support.redaction", "records.signatures")
+_FOR_INCIDENTS = ("values.mismatch", "quarantine.entry", "support.redaction", "records.signatures")
 _witness: list[object] = []
 """Made anew just after each freeze of ours. Empty while no freeze is ours to undo."""
 

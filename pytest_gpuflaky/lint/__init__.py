@@ -14,7 +14,7 @@ from pathlib import Path
 from pytest_gpuflaky.lint.devices import WORDS, hard_wired_devices
 from pytest_gpuflaky.lint.rules import DEVICE_RULES, Configurations, Flags, Hit, LintViolation, Rule
 from pytest_gpuflaky.quarantine import reasons
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 from pytest_gpuflaky.support.source import (
     Mentions,
     PythonSource,

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_gpuflaky.quarantine.registry import parse_toml
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 from pytest_gpuflaky.support.text import SWALLOWED_BACKSLASHES, decode_text
 
 _KEYS = ("device-module", "exclude", "ignore", "per-file-ignores", "select", "strict")

@@ -44,11 +44,18 @@ from pytest_gpuflaky.records.model import ChangedSetting, project_path
 from pytest_gpuflaky.support.imports import after_import, inside_watched_import
 from pytest_gpuflaky.support.nodeids import identity, tag_in
 from pytest_gpuflaky.support.redaction import looks_secret
-from pytest_gpuflaky.values.comparisons import ComparisonMeter, calling_lines
-from pytest_gpuflaky.values.filling import FILL_BYTES, FILLABLE, MemoryFiller
+from pytest_gpuflaky.values.experiments import (
+    FILL_BYTES,
+    FILLABLE,
+    WITH_DETERMINISTIC_MODE,
+    ComparisonMeter,
+    MemoryFiller,
+    Seeder,
+    calling_lines,
+    use_deterministic_mode,
+)
 from pytest_gpuflaky.values.framework_settings import SettingsTracker
 from pytest_gpuflaky.values.mismatch import measure_miss, shows_nan
-from pytest_gpuflaky.values.seeding import WITH_DETERMINISTIC_MODE, Seeder, use_deterministic_mode
 
 pytest_plugins = ["pytest_gpuflaky"]
 

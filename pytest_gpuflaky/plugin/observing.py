@@ -20,7 +20,7 @@ from pytest_gpuflaky.gpu.monitor import GPU_LOST, MachineMonitor
 from pytest_gpuflaky.gpu.probe import ContextProbe
 from pytest_gpuflaky.ipc.messages import ProcessSummary, Role, Worker
 from pytest_gpuflaky.ipc.output import LogMarks, Source, mark_logs, read_logs
-from pytest_gpuflaky.ipc.status import SharedStatus
+from pytest_gpuflaky.ipc.workspace import SharedStatus
 from pytest_gpuflaky.plugin.inherited import ChangedSettings, RandomNumbers
 from pytest_gpuflaky.plugin.markers import Rules
 from pytest_gpuflaky.plugin.packing import PackedWarning

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 
 if TYPE_CHECKING:
     from pytest_gpuflaky.quarantine.decision import AppliedQuarantine, Quarantine

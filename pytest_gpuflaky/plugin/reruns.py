@@ -9,7 +9,7 @@ import pytest
 from pytest_gpuflaky.compat import pytest_private
 from pytest_gpuflaky.core.model import AttemptResult, PendingTest, SelectedTest, never_ran
 from pytest_gpuflaky.ipc.messages import Role
-from pytest_gpuflaky.ipc.status import Phase
+from pytest_gpuflaky.ipc.workspace import Phase
 from pytest_gpuflaky.plugin import outcomes
 from pytest_gpuflaky.plugin.evidence import AttemptEvidence, shown_as
 from pytest_gpuflaky.plugin.observing import ObservingProcess, own_imports

@@ -6,8 +6,9 @@ import pickle
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytest
 
@@ -16,6 +17,7 @@ from pytest_gpuflaky.core.ladder import Stop
 from pytest_gpuflaky.core.proof import RunFacts, exit_status
 from pytest_gpuflaky.gpu.ranks import current_rank
 from pytest_gpuflaky.ipc.messages import ProcessSummary, Role
+from pytest_gpuflaky.plugin.inherited import WideFixtures
 from pytest_gpuflaky.plugin.markers import RuleBook
 from pytest_gpuflaky.plugin.observing import ObservingProcess, halt_now, own_imports
 from pytest_gpuflaky.plugin.outcomes import with_revisions
@@ -23,8 +25,13 @@ from pytest_gpuflaky.plugin.quarantining import Quarantining
 from pytest_gpuflaky.plugin.recorder import Recorder, ruin_in_collection
 from pytest_gpuflaky.plugin.reruns import RerunPlugin
 from pytest_gpuflaky.plugin.watcher import Watcher
-from pytest_gpuflaky.plugin.wide_fixtures import WideFixtures
 from pytest_gpuflaky.records.model import Failure, Notice, ReplayCost, RunRecord, TestRecord
+from pytest_gpuflaky.report.publish import JUnitFile, has_news, publish
+from pytest_gpuflaky.settings import Settings
+from pytest_gpuflaky.support.redaction import redactor
+
+if TYPE_CHECKING:
+    from pytest_gpuflaky.report.summary import Line
 
 OUTPUT_KEY = "gpuflaky"
 _MOST_LEAKS = 10
@@ -210,7 +217,6 @@ class SessionPlugin:
                 self.conclude(session, ours)
 
     def _publish(self, session: pytest.Session, ours: ProcessSummary) -> None:
-        from pytest_gpuflaky.plugin.publishing import Publishing
 
         record = self.record(session, ours)
         if self._settings.auto_quarantine:
@@ -281,3 +287,56 @@ def environment_facts(config: pytest.Config, notices: list[Notice]) -> dict[str,
             Notice(f"A pytest_gpuflaky_environment hook failed: {error!r}. It must return a dictionary.")
         )
         return {}
+
+
+class Publishing:
+    """Publishes a session's record, and holds its summary until pytest prints its own."""
+
+    def __init__(self, config: pytest.Config, settings: Settings) -> None:
+        self._config = config
+        self._settings = settings
+        self._lines: list[Line] = []
+
+    def publish(self, record: RunRecord, environ: Mapping[str, str] | None = None) -> None:
+        """Call this after pytest has written its JUnit file, and before its terminal summary."""
+        redactor(environ or {})
+        record = publish(record, self._settings, self._junit_file())
+        if not has_news(record):
+            return
+        from pytest_gpuflaky.report.summary import terminal_lines
+
+        no_summary = getattr(self._config.option, "no_summary", False)
+        self._lines = terminal_lines(
+            record,
+            self._settings,
+            verbose=getattr(self._config.option, "verbose", 0) > 0,
+            only_notices=no_summary,
+            name_registry=self._registry_was_chosen(),
+        )
+        # pytest prints no summary after an internal error or a plugin's own exit status.
+        usual_status = record.exit_status in set(pytest.ExitCode) - {pytest.ExitCode.INTERNAL_ERROR}
+        if usual_status and not no_summary:
+            self._config.pluginmanager.register(self, "gpuflaky-publishing")
+        else:
+            self.pytest_terminal_summary()
+
+    def pytest_terminal_summary(self) -> None:
+        reporter: Any = self._config.pluginmanager.get_plugin("terminalreporter")
+        if reporter is None:
+            return
+        for line in self._lines:
+            markup = {line.colour: True} if line.colour else {}
+            if line.is_title:
+                reporter.write_sep("=", line.text, bold=True, **markup)
+            else:
+                reporter.write_line(line.text, **markup)
+
+    def _junit_file(self) -> JUnitFile | None:
+        path = pytest_private.junit_path(self._config)
+        if path is None:
+            return None
+        return JUnitFile(path, partial(pytest_private.junit_identity, self._config))
+
+    def _registry_was_chosen(self) -> bool:
+        """Whether in a way that a `gpuflaky add` typed later might not see."""
+        return bool(self._config.getoption("gpuflaky_registry", None) or os.environ.get("GPUFLAKY_REGISTRY"))

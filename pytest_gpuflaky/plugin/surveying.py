@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from pytest_gpuflaky.plugin.quarantining import marker_entries
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

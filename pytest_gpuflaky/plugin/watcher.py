@@ -16,13 +16,19 @@ from pytest_gpuflaky import errors
 from pytest_gpuflaky.compat import other_plugins, pytest_private
 from pytest_gpuflaky.core.ladder import Judgement, Stop, judge, refusal
 from pytest_gpuflaky.core.model import AttemptResult, PendingTest
-from pytest_gpuflaky.gpu.presence import why_no_gpu
+from pytest_gpuflaky.gpu.cards import why_no_gpu
 from pytest_gpuflaky.gpu.probe import Ruin
 from pytest_gpuflaky.ipc.messages import NO_TEST, Role
-from pytest_gpuflaky.ipc.status import Phase
+from pytest_gpuflaky.ipc.workspace import Phase
 from pytest_gpuflaky.plugin import outcomes
-from pytest_gpuflaky.plugin.evidence import CONTEXT_DESTROYED, AttemptEvidence, has_own_format, shown_as
-from pytest_gpuflaky.plugin.exceptions import CatchWatch
+from pytest_gpuflaky.plugin.evidence import (
+    CONTEXT_DESTROYED,
+    AttemptEvidence,
+    CatchWatch,
+    has_own_format,
+    shown_as,
+)
+from pytest_gpuflaky.plugin.inherited import WideFixtures
 from pytest_gpuflaky.plugin.markers import RuleBook
 from pytest_gpuflaky.plugin.observing import ObservingProcess, halt, own_imports
 from pytest_gpuflaky.plugin.packing import PackedWarning, pack
@@ -35,7 +41,6 @@ from pytest_gpuflaky.plugin.recorder import (
     note_rerun,
 )
 from pytest_gpuflaky.plugin.unprinted import UnprintedText
-from pytest_gpuflaky.plugin.wide_fixtures import WideFixtures
 from pytest_gpuflaky.records.model import Attempt, Environment, Notice
 
 _NEXT_PHASE = {"setup": int(Phase.CALL), "call": int(Phase.TEARDOWN), "teardown": int(Phase.TEARDOWN)}

@@ -11,11 +11,18 @@ from typing import Any
 
 from pytest_gpuflaky.errors.model import GpuError
 from pytest_gpuflaky.gpu.blocking import BLOCKING_VARIABLES
-from pytest_gpuflaky.quarantine.entry import ALWAYS, Entry, ThisMachine, read_entry, read_issue_url, utc_today
-from pytest_gpuflaky.quarantine.matching import Matcher
+from pytest_gpuflaky.quarantine.entry import (
+    ALWAYS,
+    Entry,
+    Matcher,
+    ThisMachine,
+    read_entry,
+    read_issue_url,
+    utc_today,
+)
 from pytest_gpuflaky.quarantine.registry import Links, load_registry, read_registry_text
 from pytest_gpuflaky.records.model import Notice, QuarantineNote
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 from pytest_gpuflaky.support.text import plain_line
 
 _EXPIRIES_NAMED = 3

@@ -24,10 +24,9 @@ from typing import Any
 import filelock
 import tomlkit
 
+from pytest_gpuflaky.errors.kinds import normalise_selector, selects
 from pytest_gpuflaky.errors.model import GpuError
-from pytest_gpuflaky.errors.selectors import normalise_selector, selects
-from pytest_gpuflaky.quarantine.entry import READERS, Entry, read_text, utc_today
-from pytest_gpuflaky.quarantine.matching import literal_test
+from pytest_gpuflaky.quarantine.entry import READERS, Entry, literal_test, read_text, utc_today
 from pytest_gpuflaky.quarantine.registry import (
     FORMAT_VERSION,
     MAX_BYTES,
@@ -41,8 +40,8 @@ from pytest_gpuflaky.quarantine.registry import (
 )
 from pytest_gpuflaky.records.model import Notice, RunRecord, TestRecord
 from pytest_gpuflaky.settings import Settings
+from pytest_gpuflaky.support import InputError
 from pytest_gpuflaky.support.files import write_file
-from pytest_gpuflaky.support.problems import InputError
 
 LOCK_TIMEOUT_SECONDS = 30.0
 NEW_FILE = (

@@ -17,8 +17,7 @@ from pytest_gpuflaky.history.runs import (
     passed_in_place,
     whose_fault,
 )
-from pytest_gpuflaky.quarantine.entry import ALWAYS, Entry, read_issue, utc_today
-from pytest_gpuflaky.quarantine.matching import Matcher
+from pytest_gpuflaky.quarantine.entry import ALWAYS, Entry, Matcher, read_issue, utc_today
 from pytest_gpuflaky.quarantine.registry import load_registry
 from pytest_gpuflaky.quarantine.status import (
     GONE_AFTER,
@@ -44,8 +43,8 @@ from pytest_gpuflaky.records.model import (
     card_is_at_fault,
     went_wrong,
 )
+from pytest_gpuflaky.support import InputError
 from pytest_gpuflaky.support.nodeids import CTEST_PREFIX, EXEC_PREFIX, identity, without_group
-from pytest_gpuflaky.support.problems import InputError
 
 LEFT_OUT_FOR = timedelta(days=7)
 """A test whose file has run without it for so long is gone, and not merely in another shard."""

@@ -3,8 +3,8 @@
 import re
 
 from pytest_gpuflaky import errors
+from pytest_gpuflaky.errors.kinds import normalise_selector
 from pytest_gpuflaky.errors.model import GpuError
-from pytest_gpuflaky.errors.selectors import normalise_selector
 
 _GPU = r"(?:cuda|gpus?|nccl|cublas(?:lt)?|cudnn|cufft|cusolver|cusparse|hip|rocm|triton)"
 _TROUBLE = (

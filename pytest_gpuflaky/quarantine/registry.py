@@ -20,9 +20,9 @@ from pytest_gpuflaky.quarantine.entry import (
     read_issue_url,
     suggestion,
 )
+from pytest_gpuflaky.support import InputError
 from pytest_gpuflaky.support.files import read_input
 from pytest_gpuflaky.support.git import GitError, run_git
-from pytest_gpuflaky.support.problems import InputError
 
 FORMAT_VERSION = 1
 MAX_BYTES = 16 * 2**20

@@ -21,12 +21,12 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pytest_gpuflaky.gpu.checkout import default_branch_names, top_of_checkout
+from pytest_gpuflaky.gpu.environment import default_branch_names, top_of_checkout
 from pytest_gpuflaky.records.files import DRAFT_NAME, RECORD_NAME, read_unmasked_record
 from pytest_gpuflaky.settings import CONFIGURATION_FILES, DEFAULT_REGISTRY, Settings
+from pytest_gpuflaky.support import InputError
 from pytest_gpuflaky.support.files import write_file
 from pytest_gpuflaky.support.git import run_git
-from pytest_gpuflaky.support.problems import InputError
 from pytest_gpuflaky.support.text import DAY_SECONDS
 
 if TYPE_CHECKING:

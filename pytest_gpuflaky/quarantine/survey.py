@@ -18,12 +18,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from pytest_gpuflaky.quarantine.entry import Entry, read_fields, utc_today
-from pytest_gpuflaky.quarantine.matching import Matcher
+from pytest_gpuflaky.quarantine.entry import Entry, Matcher, read_fields, utc_today
 from pytest_gpuflaky.quarantine.registry import Registry, parse_registry
+from pytest_gpuflaky.support import InputError
 from pytest_gpuflaky.support.git import GitError, run_git
 from pytest_gpuflaky.support.nodeids import is_pytest_test
-from pytest_gpuflaky.support.problems import InputError
 from pytest_gpuflaky.support.source import Function, PythonSource, UnreadableSource
 from pytest_gpuflaky.support.text import decode_text
 

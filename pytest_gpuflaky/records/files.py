@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pytest_gpuflaky.records.model import FORMAT_VERSION, OUTCOME_LETTERS, RunRecord
+from pytest_gpuflaky.support import InputError
 from pytest_gpuflaky.support.files import write_file
-from pytest_gpuflaky.support.problems import InputError
 from pytest_gpuflaky.support.redaction import Spellings, redactor
 from pytest_gpuflaky.support.text import decode_text
 

@@ -9,8 +9,7 @@ from datetime import datetime
 from typing import NamedTuple, get_args
 
 from pytest_gpuflaky.history.standing import EVERY_RUN, UNLIKELY
-from pytest_gpuflaky.quarantine.entry import Conditions, Entry
-from pytest_gpuflaky.quarantine.matching import literal_test
+from pytest_gpuflaky.quarantine.entry import Conditions, Entry, literal_test
 from pytest_gpuflaky.quarantine.registry import Links
 from pytest_gpuflaky.quarantine.status import EntryStatus
 from pytest_gpuflaky.records.model import Failure

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pytest_gpuflaky.history.flakes import FlakeTally, numbers, pack
-from pytest_gpuflaky.quarantine.entry import Entry
+from pytest_gpuflaky.quarantine.entry import Entry, Matcher
 from pytest_gpuflaky.quarantine.ledger import RecordedQuarantine
-from pytest_gpuflaky.quarantine.matching import Matcher
 from pytest_gpuflaky.quarantine.registry import Links
 from pytest_gpuflaky.quarantine.status import EntryStatus
 from pytest_gpuflaky.records.files import parse_time

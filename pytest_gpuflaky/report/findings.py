@@ -363,7 +363,7 @@ class Finding:
         return steps, self._add_command(registry)
 
     def _add_command(self, registry: str | None) -> str:
-        from pytest_gpuflaky.quarantine.matching import literal_test
+        from pytest_gpuflaky.quarantine.entry import literal_test
 
         words = ["gpuflaky", "add", literal_test(self.test.nodeid)]
         if registry:

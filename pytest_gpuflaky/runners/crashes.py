@@ -20,9 +20,9 @@ from pytest_gpuflaky.core.model import AttemptResult
 from pytest_gpuflaky.errors.model import GpuError
 from pytest_gpuflaky.ipc.journal import JournalReader
 from pytest_gpuflaky.ipc.output import UNNAMED, Source, quote
-from pytest_gpuflaky.ipc.status import Phase, SharedStatus
+from pytest_gpuflaky.ipc.workspace import Phase, SharedStatus
 from pytest_gpuflaky.records.model import Attempt, SourceLine, project_path
-from pytest_gpuflaky.runners.watchdog import End
+from pytest_gpuflaky.runners.launcher import End
 
 if TYPE_CHECKING:
     from pytest_gpuflaky.errors import Quotation

@@ -21,9 +21,9 @@ from pytest_gpuflaky.records.reproduce import Invocation
 from pytest_gpuflaky.report.publish import JUnitFile
 from pytest_gpuflaky.runners.programs import ProgramRunner, ProgramTest
 from pytest_gpuflaky.settings import Settings
+from pytest_gpuflaky.support import InputError
 from pytest_gpuflaky.support.files import write_file
 from pytest_gpuflaky.support.nodeids import CTEST_PREFIX
-from pytest_gpuflaky.support.problems import InputError
 from pytest_gpuflaky.support.text import counted, printable_block
 
 _TESTS_FAILED = 8

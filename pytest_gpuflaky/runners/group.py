@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from pytest_gpuflaky.ipc import process_tree
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 
 _POLL_SECONDS = 0.01
 

@@ -11,8 +11,7 @@ from pathlib import Path
 
 from pytest_gpuflaky.ipc.link import in_background
 from pytest_gpuflaky.ipc.output import checksum_before, read_since
-from pytest_gpuflaky.ipc.status import Phase, SharedStatus
-from pytest_gpuflaky.ipc.workspace import Workspace
+from pytest_gpuflaky.ipc.workspace import Phase, SharedStatus, Workspace
 
 _UNREAD_BYTES = 1 << 24
 """A copy of a test's output is condensed when it passes this size. A healthy test's seldom does."""

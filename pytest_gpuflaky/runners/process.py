@@ -41,14 +41,12 @@ from pytest_gpuflaky.ipc.messages import (
     Request,
 )
 from pytest_gpuflaky.ipc.output import Source, read_logs, read_since
-from pytest_gpuflaky.ipc.status import Phase, open_status
-from pytest_gpuflaky.ipc.workspace import Workspace
+from pytest_gpuflaky.ipc.workspace import Phase, Workspace, open_status
 from pytest_gpuflaky.records.model import Notice
 from pytest_gpuflaky.runners.base import Runner
 from pytest_gpuflaky.runners.crashes import Death, examine_death, result_of
-from pytest_gpuflaky.runners.launcher import KILL, Launcher
+from pytest_gpuflaky.runners.launcher import KILL, End, Launcher, Watchdog
 from pytest_gpuflaky.runners.output import Output
-from pytest_gpuflaky.runners.watchdog import End, Watchdog
 from pytest_gpuflaky.runners.xdist_queue import WorkerQueue
 from pytest_gpuflaky.support.text import counted
 

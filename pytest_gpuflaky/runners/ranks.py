@@ -40,15 +40,13 @@ from pytest_gpuflaky.ipc import process_tree
 from pytest_gpuflaky.ipc import rank_channel as channel
 from pytest_gpuflaky.ipc.journal import JournalReader
 from pytest_gpuflaky.ipc.messages import Examine, GetStop, GetVerdict, Progress, RunState
-from pytest_gpuflaky.ipc.status import Phase
-from pytest_gpuflaky.ipc.workspace import Workspace
+from pytest_gpuflaky.ipc.workspace import Phase, Workspace
 from pytest_gpuflaky.options import OPTIONS
 from pytest_gpuflaky.records.model import Attempt, Notice
 from pytest_gpuflaky.runners.base import Runner
 from pytest_gpuflaky.runners.crashes import Death
 from pytest_gpuflaky.runners.rank_command import Command
-from pytest_gpuflaky.runners.rank_launch import GRACE_SECONDS, PATIENCE_SECONDS, Launch
-from pytest_gpuflaky.runners.rank_state import RankState
+from pytest_gpuflaky.runners.rank_launch import GRACE_SECONDS, PATIENCE_SECONDS, Launch, RankState
 from pytest_gpuflaky.settings import Settings
 
 if TYPE_CHECKING:

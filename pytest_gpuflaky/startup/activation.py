@@ -25,11 +25,11 @@ from pytest_gpuflaky.records.model import Notice
 from pytest_gpuflaky.settings import Settings, misspelt_settings, resolve_settings
 from pytest_gpuflaky.supervisor import front
 from pytest_gpuflaky.supervisor.front import make_plan
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 
 if TYPE_CHECKING:
     from pytest_gpuflaky.plugin.observing import ObservingProcess
-    from pytest_gpuflaky.testprocess.rank_session import RankSession
+    from pytest_gpuflaky.testprocess.rank import RankSession
     from pytest_gpuflaky.testprocess.supervised import SupervisedProcess
     from pytest_gpuflaky.testprocess.warm import WarmStarts
 
@@ -85,8 +85,7 @@ class Activation:
 
     def _join(self, options: Any) -> None:
         """Become a rank of `gpuflaky run`."""
-        from pytest_gpuflaky.testprocess.rank import RankProcess, join
-        from pytest_gpuflaky.testprocess.rank_session import RankSession
+        from pytest_gpuflaky.testprocess.rank import RankProcess, RankSession, join
 
         if any(getattr(options, name, None) for name in _IDLE):
             return
@@ -156,7 +155,7 @@ class Activation:
 
     def _stay_with_caller(self, plan: Plan, workspace: Workspace, late: bool) -> None:
         from pytest_gpuflaky.startup import pytest_main
-        from pytest_gpuflaky.testprocess.in_caller import CallerProcess
+        from pytest_gpuflaky.startup.pytest_main import CallerProcess
 
         config = self._config
         settings = plan.settings

@@ -6,6 +6,7 @@ spawned processes, which lack its memory.
 
 import codecs
 import contextlib
+import io
 import locale
 import os
 import subprocess
@@ -13,7 +14,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,16 +23,87 @@ from typing import NoReturn, TextIO
 import pytest
 
 from pytest_gpuflaky.compat import other_plugins, pytest_private
+from pytest_gpuflaky.core.model import AttemptResult, PendingTest
 from pytest_gpuflaky.ipc import forking
-from pytest_gpuflaky.ipc.journal import JournalReader
+from pytest_gpuflaky.ipc.journal import JournalReader, JournalWriter
 from pytest_gpuflaky.ipc.link import in_background
-from pytest_gpuflaky.ipc.messages import JOB_VARIABLE, Job, Plan, TemplateKind, fetch_job
+from pytest_gpuflaky.ipc.messages import JOB_VARIABLE, Job, Plan, ProcessSummary, TemplateKind, fetch_job
 from pytest_gpuflaky.ipc.workspace import Workspace
+from pytest_gpuflaky.plugin.markers import Rules
+from pytest_gpuflaky.plugin.observing import ObservingProcess
 from pytest_gpuflaky.plugin.packing import unpack
 from pytest_gpuflaky.records.model import Notice
 from pytest_gpuflaky.supervisor.front import attend, entry_command, spawn_supervisor, split
-from pytest_gpuflaky.testprocess import report_replay
-from pytest_gpuflaky.testprocess.in_caller import HandedOver
+from pytest_gpuflaky.testprocess import replay
+from pytest_gpuflaky.testprocess.supervised import SupervisedProcess
+
+
+class HandedOver(pytest.exit.Exception):  # type: ignore[name-defined, misc]
+    """Takes the place of the process's exit. `shown` is as in `AttemptResult`."""
+
+    def __init__(self, journal_bytes: int, shown: tuple[tuple[str, str], ...]) -> None:
+        super().__init__("A new process takes the run over")
+        self.journal_bytes = journal_bytes
+        self.shown = shown
+
+
+class CallerProcess(SupervisedProcess):
+    """It keeps a journal, but looks after its machine as an observer does, and leaves its streams alone."""
+
+    watch_machine = ObservingProcess.watch_machine
+    stop = ObservingProcess.stop
+    examine = ObservingProcess.examine
+
+    def __init__(
+        self, config: pytest.Config, plan: Plan, workspace: Workspace, listeners: Sequence[object]
+    ) -> None:
+        """`listeners` are the caller's plugin objects, whose session goes on to the run's end."""
+        self._listeners = listeners
+        self._shown: tuple[tuple[str, str], ...] = ()
+        super().__init__(config, Job(plan, 0, str(workspace.folder), address="", supervisor_pid=0))
+        self.workspace = workspace
+        workspace.hold_all()
+        workspace.claim()
+        config.add_cleanup(workspace.remove)
+        config.add_cleanup(self._disown)
+
+    def _attach(self) -> None:
+        self.journal.writer = JournalWriter(self.workspace.journal)
+
+    def capture_where_known(self) -> None:
+        pass
+
+    def _listen(self) -> None:
+        # The caller's own measurement goes on, and needs no keeping.
+        self._coverage.active &= other_plugins.has_pytest_cov(self.config)
+
+    def begin(self, item: pytest.Item, rules: Rules) -> PendingTest | None:
+        ObservingProcess.begin(self, item, rules)
+        return super().begin(item, rules)
+
+    def note(self, result: AttemptResult, whole: bool) -> None:
+        if whole and result.attempt.error is not None:
+            result = result._replace(attempt=self.examine(result.attempt, result.cards))
+        self._shown = result.shown
+        super().note(result, whole)
+
+    def exit_between_tests(self, item: pytest.Item, wants_proof: bool = False) -> NoReturn:
+        self._shown = ()
+        super().exit_between_tests(item, wants_proof)
+
+    def conclusion(self) -> ProcessSummary:
+        ours = ObservingProcess.conclusion(self)
+        return ours._replace(notices=[*self.state.notices, *ours.notices])
+
+    def _end(self) -> NoReturn:
+        quiet = io.StringIO()
+        with self.console.muted(), contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet):
+            self.run_last_hooks(but=self._listeners)
+        journal_bytes = self.journal.size
+        self.journal.close()
+        self.workspace.mend()
+        raise HandedOver(journal_bytes, self._shown)
+
 
 _COPY_SECONDS = 0.05
 # All that a session needs when it only replays: the listeners may read the terminal reporter's `stats`.
@@ -281,13 +353,13 @@ def _end_session(status: int) -> NoReturn:
 
 def _replay(session: pytest.Session, journal: Path, handed: HandedOver | None) -> None:
     if handed is not None:
-        report_replay.replay_all(session, journal, handed.journal_bytes, handed.shown)
+        replay.replay_all(session, journal, handed.journal_bytes, handed.shown)
         return
     reader = JournalReader(journal)
     reader.catch_up()
     for report in unpack(reader.state.collection_reports)[0]:
         session.config.hook.pytest_collectreport(report=report)
-    report_replay.replay_all(session, journal, 0, ())
+    replay.replay_all(session, journal, 0, ())
 
 
 class _Outlet(contextlib.ExitStack):

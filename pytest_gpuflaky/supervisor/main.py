@@ -14,9 +14,8 @@ from pytest_gpuflaky.ipc import process_tree
 from pytest_gpuflaky.ipc.link import Link, in_background
 from pytest_gpuflaky.ipc.messages import JOB_VARIABLE, RELAYED_SIGNALS, Plan, TemplateKind
 from pytest_gpuflaky.ipc.workspace import Workspace
-from pytest_gpuflaky.runners.launcher import Template
+from pytest_gpuflaky.runners.launcher import Abandoned, Template
 from pytest_gpuflaky.runners.process import ProcessRunner
-from pytest_gpuflaky.runners.watchdog import Abandoned
 from pytest_gpuflaky.runners.xdist_queue import WorkerQueue
 from pytest_gpuflaky.supervisor.loop import Supervisor
 from pytest_gpuflaky.supervisor.machine import MachineWatch

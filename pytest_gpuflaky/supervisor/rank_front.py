@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from pytest_gpuflaky.ipc import process_tree
 from pytest_gpuflaky.runners.rank_command import Command
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 
 if TYPE_CHECKING:
     from pytest_gpuflaky.runners.ranks import RankRunner

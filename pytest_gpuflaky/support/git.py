@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from urllib.parse import unquote
 
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 
 _LINES_SHOWN = 10
 _LINE_CHARACTERS = 300

@@ -17,7 +17,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 
 MAX_SOURCE_BYTES = 8 * 2**20
 _BLOCK_FIELDS = ("body", "handlers", "cases", "orelse", "finalbody")

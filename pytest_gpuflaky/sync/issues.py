@@ -13,14 +13,13 @@ from typing import Literal
 import filelock
 
 from pytest_gpuflaky.quarantine.editing import edit_registry
-from pytest_gpuflaky.quarantine.entry import Entry, utc_today
-from pytest_gpuflaky.quarantine.matching import Matcher
+from pytest_gpuflaky.quarantine.entry import Entry, Matcher, utc_today
 from pytest_gpuflaky.quarantine.registry import Links
 from pytest_gpuflaky.records.model import Attempt, Environment, RunRecord, TestRecord
 from pytest_gpuflaky.records.reproduce import Invocation, reproduce_line
 from pytest_gpuflaky.report.findings import span
+from pytest_gpuflaky.support import InputError
 from pytest_gpuflaky.support.nodeids import is_pytest_test
-from pytest_gpuflaky.support.problems import InputError
 from pytest_gpuflaky.support.redaction import redactor
 from pytest_gpuflaky.support.text import (
     markdown_block,

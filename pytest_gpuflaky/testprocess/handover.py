@@ -2,29 +2,30 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Generator, Sequence
 from pathlib import Path
-from typing import NoReturn
+from types import SimpleNamespace
+from typing import Any, NoReturn
 
 import pytest
 
-from pytest_gpuflaky.compat import plugin_state, pytest_private
+from pytest_gpuflaky.compat import other_plugins, pytest_private
 from pytest_gpuflaky.compat.other_plugins import dismiss_xdist_worker, judges_the_session, merge_coverage
 from pytest_gpuflaky.core.model import PendingTest, ReplayEnded, Resume, Retry, never_ran
 from pytest_gpuflaky.ipc import forking
-from pytest_gpuflaky.ipc.messages import NO_TEST, RunState
-from pytest_gpuflaky.ipc.status import Phase
+from pytest_gpuflaky.ipc.messages import NO_TEST, Role, RunState
+from pytest_gpuflaky.ipc.workspace import Phase
 from pytest_gpuflaky.plugin.observing import halt_now, own_imports
 from pytest_gpuflaky.plugin.outcomes import revise
 from pytest_gpuflaky.plugin.packing import pack, unpack
 from pytest_gpuflaky.plugin.reruns import LostItem
 from pytest_gpuflaky.plugin.session import SessionPlugin
 from pytest_gpuflaky.support.text import counted
-from pytest_gpuflaky.testprocess import report_replay
-from pytest_gpuflaky.testprocess.dependencies import Dependencies
+from pytest_gpuflaky.testprocess import replay
+from pytest_gpuflaky.testprocess.replay import SilentReplay
+from pytest_gpuflaky.testprocess.schedule import marked_to_skip
 from pytest_gpuflaky.testprocess.selection import CollectedTests, Match, Narrowing, names_a_test
-from pytest_gpuflaky.testprocess.silent_replay import SilentReplay
-from pytest_gpuflaky.testprocess.skips import marked_to_skip
 from pytest_gpuflaky.testprocess.supervised import SupervisedProcess
 from pytest_gpuflaky.testprocess.warm import WarmStarts
 
@@ -58,7 +59,7 @@ class SessionHandover:
         self._narrowing: Narrowing | None = None
         self._dependencies: Dependencies | None = None
         self._resumed = False
-        self._replay: report_replay.ReportReplay | None = None
+        self._replay: replay.ReportReplay | None = None
         vars(self._config.option).update(process.state.seed_options)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -282,12 +283,10 @@ class SessionHandover:
             for report in unpack(process.state.collection_reports)[0]:
                 if report.nodeid not in self._unhealthy_collection:
                     self._config.hook.pytest_collectreport(report=report)
-            report_replay.count_failures(session, process.workspace.journal, progress.failure_offsets)
+            replay.count_failures(session, process.workspace.journal, progress.failure_offsets)
             session.testsfailed = max(session.testsfailed, process.state.failures)
             ordered = self._run.ordered_results
-            self._replay = report_replay.ReportReplay(
-                process.workspace.journal, progress.journal_bytes, ordered
-            )
+            self._replay = replay.ReportReplay(process.workspace.journal, progress.journal_bytes, ordered)
         last = None if progress.last_shown is None else session.items[progress.last_shown]
         reported = len({entry.nodeid for entry, finished in zip(selected, done, strict=True) if finished})
         process.streams.unhush()
@@ -324,7 +323,7 @@ class SessionHandover:
         SilentReplay(process, self._run).run(replay, (), task.position)
         fixture_owners = [items[position] for position in task.fixture_owners]
         dismiss_xdist_worker(self._config)
-        with plugin_state.allure_muted(self._config):
+        with other_plugins.allure_muted(self._config):
             self._run.retry(match.item, fixture_owners, task.printed_error)
 
     def _find_some(self, positions: list[int]) -> list[Match | None]:
@@ -400,3 +399,56 @@ def _why_not_retried(match: Match | None) -> str:
 
 def _last_line(texts: list[str]) -> str:
     return ": " + texts[0].strip().rpartition("\n")[2].removeprefix("E ").strip() if texts else ""
+
+
+class Dependencies:
+    """Carries each marked test's outcomes to later test processes, and tells their pytest-dependency."""
+
+    def __init__(self, process: SupervisedProcess, plugin: Any) -> None:
+        self._process = process
+        self._plugin = plugin
+        self._item: pytest.Item | None = None
+        self._outcomes: dict[str, str] = {}
+
+    @classmethod
+    def install(cls, process: SupervisedProcess) -> "Dependencies | None":
+        plugin = sys.modules.get("pytest_dependency")
+        manager = process.config.pluginmanager
+        if plugin is None or not manager.is_registered(plugin):
+            return None
+        dependencies = cls(process, plugin)
+        manager.register(dependencies, "gpuflaky-dependencies")
+        return dependencies
+
+    def restore(self, matches: Sequence[Match | None]) -> None:
+        for position, outcomes in self._process.state.dependencies.items():
+            if position >= 0 and (match := matches[position]):
+                self._tell(match.item, outcomes)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        self._item = item
+        self._outcomes = {}
+        try:
+            return (yield)
+        finally:
+            self._item = None
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        item = self._item
+        if item is None or self._process.role is Role.RETRY:
+            return
+        if item.get_closest_marker("dependency") or item.config.getini("automark_dependency"):
+            self._outcomes[str(report.when)] = report.outcome
+            if report.when == "teardown":
+                self._tell(item, self._outcomes)  # It has not heard of a test that ran in another process.
+                self._process.carry(RunState(dependencies={self._process.status.index: self._outcomes}))
+
+    def _tell(self, item: pytest.Item, outcomes: dict[str, str]) -> None:
+        managers = self._plugin.DependencyManager
+        marker = item.get_closest_marker("dependency")
+        name = marker.kwargs.get("name") if marker else None
+        for scope in managers.ScopeCls:
+            if manager := managers.getManager(item, scope=scope):
+                for when, outcome in outcomes.items():
+                    manager.addResult(item, name, SimpleNamespace(when=when, outcome=outcome))

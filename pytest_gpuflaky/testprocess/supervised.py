@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import pytest
 
-from pytest_gpuflaky.compat import other_plugins, plugin_state, pytest_private
+from pytest_gpuflaky.compat import other_plugins, pytest_private
 from pytest_gpuflaky.compat.other_plugins import CoverageKeeper
 from pytest_gpuflaky.core.ladder import Policy, Stop
 from pytest_gpuflaky.core.model import (
@@ -21,8 +21,8 @@ from pytest_gpuflaky.core.model import (
     Resume,
     SelectedTest,
 )
+from pytest_gpuflaky.gpu.cards import CardCensus, cards_seen, why_no_gpu
 from pytest_gpuflaky.gpu.memory import Reading
-from pytest_gpuflaky.gpu.presence import CardCensus, cards_seen, why_no_gpu
 from pytest_gpuflaky.ipc import process_tree
 from pytest_gpuflaky.ipc.journal import JournalWriter, Kind
 from pytest_gpuflaky.ipc.link import dumps
@@ -47,8 +47,7 @@ from pytest_gpuflaky.ipc.messages import (
     ShareMemory,
 )
 from pytest_gpuflaky.ipc.output import Source
-from pytest_gpuflaky.ipc.status import Phase, SharedStatus, open_status
-from pytest_gpuflaky.ipc.workspace import Workspace
+from pytest_gpuflaky.ipc.workspace import Phase, SharedStatus, Workspace, open_status
 from pytest_gpuflaky.plugin.markers import Rules
 from pytest_gpuflaky.plugin.observing import ObservingProcess, own_imports
 from pytest_gpuflaky.plugin.outcomes import NEW_PROCESS
@@ -56,12 +55,9 @@ from pytest_gpuflaky.plugin.packing import PackedWarning
 from pytest_gpuflaky.plugin.quarantining import HOLD
 from pytest_gpuflaky.records.model import Attempt, Environment, Notice
 from pytest_gpuflaky.support.redaction import looks_secret
-from pytest_gpuflaky.testprocess.channels import BoundedJournal, SupervisorLink
-from pytest_gpuflaky.testprocess.ending import OrderlyEnd
-from pytest_gpuflaky.testprocess.judges import SessionJudges
-from pytest_gpuflaky.testprocess.schedule import Schedule
-from pytest_gpuflaky.testprocess.skips import marked_to_skip
-from pytest_gpuflaky.testprocess.streams import Streams
+from pytest_gpuflaky.testprocess.channels import BoundedJournal, Streams, SupervisorLink
+from pytest_gpuflaky.testprocess.ending import OrderlyEnd, SessionJudges
+from pytest_gpuflaky.testprocess.schedule import Schedule, marked_to_skip
 
 _SETUP = int(Phase.SETUP)
 _REPORTING = int(Phase.REPORTING)
@@ -166,7 +162,7 @@ class SupervisedProcess(ObservingProcess):
     def before_configure(self) -> None:
         """Also called on adoption: a template is left either before or after the options are read."""
         if self.job.number:
-            plugin_state.keep_allure_results(self.config)
+            other_plugins.keep_allure_results(self.config)
 
     def _attach(self) -> None:
         SupervisedProcess.current = self
@@ -244,7 +240,7 @@ class SupervisedProcess(ObservingProcess):
         with (
             self.console.muted(),
             self.streams.silenced(output_paths),
-            plugin_state.allure_muted(self.config),
+            other_plugins.allure_muted(self.config),
         ):
             yield
         self.ask(DrainOutput())
@@ -372,7 +368,9 @@ class SupervisedProcess(ObservingProcess):
             pending = self.pending
             self.pending = None
             self._reports_pending = True
-            plugin_state.AllureBridge.install(item, lambda text: self.carry(RunState(notices=[Notice(text)])))
+            other_plugins.AllureBridge.install(
+                item, lambda text: self.carry(RunState(notices=[Notice(text)]))
+            )
             return pending
         return None
 

@@ -18,7 +18,7 @@ from pytest_gpuflaky.plugin.observing import ObservingProcess
 from pytest_gpuflaky.plugin.outcomes import reports_of_interrupted
 from pytest_gpuflaky.plugin.session import OUTPUT_KEY, SessionPlugin
 from pytest_gpuflaky.records.model import Attempt, Notice
-from pytest_gpuflaky.runners.watchdog import STOPPING_SIGNALS
+from pytest_gpuflaky.runners.launcher import STOPPING_SIGNALS
 from pytest_gpuflaky.runners.xdist_queue import NOTICE_KEY
 from pytest_gpuflaky.support.nodeids import without_group
 from pytest_gpuflaky.xdist import relay_entry

@@ -31,8 +31,7 @@ from harness import Suite, build_simulated_driver
 from pytest_gpuflaky.diagnose.investigation import Investigation
 from pytest_gpuflaky.diagnose.verdicts import conclude
 from pytest_gpuflaky.ipc.experiments import Observation
-from pytest_gpuflaky.values.comparisons import ComparisonMeter
-from pytest_gpuflaky.values.filling import MemoryFiller
+from pytest_gpuflaky.values.experiments import ComparisonMeter, MemoryFiller
 from pytest_gpuflaky.values.framework_settings import SettingsTracker
 from pytest_gpuflaky.values.mismatch import shows_nan
 

@@ -16,8 +16,8 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 from pytest_gpuflaky.gpu.environment import describe_environment, installed_packages
-from pytest_gpuflaky.gpu.health import HealthMonitor
 from pytest_gpuflaky.gpu.memory import MemoryMeter
+from pytest_gpuflaky.gpu.monitor import HealthMonitor
 from pytest_gpuflaky.gpu.probe import ContextProbe
 
 SIMGPU = Path(__file__).parents[1] / "simgpu"

@@ -7,8 +7,8 @@ import pytest
 from model_run import Call, Case, ModelRun, run, script
 from pytest_gpuflaky.core import model
 from pytest_gpuflaky.core.ladder import Policy
+from pytest_gpuflaky.core.planner import Repeats
 from pytest_gpuflaky.core.proof import RunFacts, exit_status
-from pytest_gpuflaky.core.repeats import Repeats
 from pytest_gpuflaky.records.model import Attempt, Notice
 
 SLOW = 1000.0

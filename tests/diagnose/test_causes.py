@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import pytest
 
+from pytest_gpuflaky.cli.diagnose import histogram
 from pytest_gpuflaky.diagnose.causes import has_gap
 from pytest_gpuflaky.diagnose.investigation import Investigation
 from pytest_gpuflaky.diagnose.model import Stopped
-from pytest_gpuflaky.diagnose.rendering import histogram
 from pytest_gpuflaky.diagnose.verdicts import conclude
 from pytest_gpuflaky.ipc.experiments import Observation
 from pytest_gpuflaky.records.model import ChangedSetting
-from pytest_gpuflaky.values.comparisons import LARGEST_USE, Comparison
+from pytest_gpuflaky.values.experiments import LARGEST_USE, Comparison
 
 LINES = tuple(f"ops.py:{number}" for number in range(1, 40))
 GUILTY = "ops.py:7"

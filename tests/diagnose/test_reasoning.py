@@ -18,7 +18,7 @@ from pytest_gpuflaky.diagnose.model import (
 )
 from pytest_gpuflaky.diagnose.verdicts import conclude
 from pytest_gpuflaky.ipc.experiments import Experiment, Observation
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 
 PASSED, FAILED = Observation("passed"), Observation("failed", "raised")
 WRONG = Observation("failed", "raised", asserted=True, has_deterministic_mode=True)

@@ -4,8 +4,8 @@ import pytest
 
 from pytest_gpuflaky import classify
 from pytest_gpuflaky.errors import classify_output, error_from_code
-from pytest_gpuflaky.errors.custom import compile_patterns
-from pytest_gpuflaky.errors.selectors import describe_selector, normalise_selector, selects
+from pytest_gpuflaky.errors.kinds import describe_selector, normalise_selector, selects
+from pytest_gpuflaky.errors.scanning import compile_patterns
 
 
 @pytest.mark.parametrize(

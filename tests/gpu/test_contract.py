@@ -18,7 +18,7 @@ import os, subprocess, sys, time, timeit
 from ctypes import byref, c_int, c_size_t, c_uint, c_void_p, create_string_buffer
 import simframe as gpu
 from rawcuda import *
-from pytest_gpuflaky.gpu.health import HealthMonitor
+from pytest_gpuflaky.gpu.monitor import HealthMonitor
 from pytest_gpuflaky.gpu.memory import MemoryMeter
 from pytest_gpuflaky.gpu.probe import ContextProbe
 

@@ -14,7 +14,7 @@ from pytest_gpuflaky.cli.history import add_command
 from pytest_gpuflaky.history import junit_import
 from pytest_gpuflaky.history.flakes import FlakeTally
 from pytest_gpuflaky.records.files import load_records
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 
 FAULT = "CUDA error: an illegal memory access was encountered"
 PASSES = '<testcase classname="Rows" name="Tall"/>'

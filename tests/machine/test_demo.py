@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from pytest_gpuflaky.demo.project import DemoProject
+from pytest_gpuflaky.demo import DemoProject
 
 
 def test_shows_the_difference_and_writes_a_report(suite):
@@ -60,7 +60,7 @@ def test_uses_a_framework_only_if_it_runs_a_kernel(suite, script, torch, expecte
     suite.write("site/cupy.py", "raise ImportError")
     code = """
         from pathlib import Path
-        from pytest_gpuflaky.demo.project import DemoProject
+        from pytest_gpuflaky.demo import DemoProject
         project = DemoProject(Path("demo"))
         project.write()
         print(project.find_real_device())

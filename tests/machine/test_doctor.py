@@ -68,7 +68,7 @@ def test_a_machine_with_no_usable_card(suite, env, reason):
 def test_a_stuck_nvml_is_unfit_and_lets_the_process_end(script, suite):
     (suite.gpu_state / "stuck.0").touch()
     code = """
-        from pytest_gpuflaky.gpu.fitness import examine_machine
+        from pytest_gpuflaky.cli.doctor import examine_machine
         machine = examine_machine({}, deadline_seconds=0.1)
         print((machine.fit, machine.problems))
     """

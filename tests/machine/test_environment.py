@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_gpuflaky.gpu.checkout import ci_job_url, commit_and_branch
-from pytest_gpuflaky.gpu.environment import gpu_variables, installed_packages
+from pytest_gpuflaky.gpu.environment import ci_job_url, commit_and_branch, gpu_variables, installed_packages
 from pytest_gpuflaky.support.redaction import looks_secret
 
 

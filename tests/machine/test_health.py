@@ -7,7 +7,7 @@ MONITOR = """
     import os, threading, time
     from pathlib import Path
     from pytest_gpuflaky.errors.model import GpuError
-    from pytest_gpuflaky.gpu.health import HealthMonitor
+    from pytest_gpuflaky.gpu.monitor import HealthMonitor
 
     OUT_OF_MEMORY = GpuError(2, "CUDA_ERROR_OUT_OF_MEMORY", False, "memory")
     monitor = HealthMonitor(os.environ)

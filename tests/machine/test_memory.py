@@ -2,7 +2,6 @@ import random
 
 import pytest
 
-from pytest_gpuflaky.gpu.health import CardMemory
 from pytest_gpuflaky.gpu.memory import (
     Reading,
     Shortage,
@@ -12,6 +11,7 @@ from pytest_gpuflaky.gpu.memory import (
     split_holders,
     starved_skips,
 )
+from pytest_gpuflaky.gpu.monitor import CardMemory
 from pytest_gpuflaky.gpu.nvml import Holder
 from pytest_gpuflaky.gpu.probe import CardUsage, Pool
 
@@ -262,7 +262,7 @@ def test_reads_the_size_that_was_asked_for(text, expected):
 METER = """
     import os, pickle, subprocess, sys, time
     from types import SimpleNamespace as Fake
-    from pytest_gpuflaky.gpu.health import HealthMonitor
+    from pytest_gpuflaky.gpu.monitor import HealthMonitor
     from pytest_gpuflaky.gpu.memory import *
     from pytest_gpuflaky.gpu.probe import ContextProbe
     import simframe as gpu

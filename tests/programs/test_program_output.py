@@ -3,9 +3,9 @@
 import pytest
 from programs.steps import FAULT
 
-from pytest_gpuflaky.errors.programs import read_failure, why_pass_is_hollow
+from pytest_gpuflaky.errors.classifier import read_failure, why_pass_is_hollow
 from pytest_gpuflaky.runners.ctest import Arguments
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 
 LAUNCH_FAILED = "CUDA_ERROR_LAUNCH_FAILED"
 TRACEBACK = 'Traceback (most recent call last):\n  File "t.py", line 3, in {}\n    {}\n{}\n'

@@ -6,8 +6,7 @@ import pytest
 
 from pytest_gpuflaky.errors import classify
 from pytest_gpuflaky.quarantine.editing import auto_quarantine
-from pytest_gpuflaky.quarantine.entry import utc_today
-from pytest_gpuflaky.quarantine.matching import Matcher
+from pytest_gpuflaky.quarantine.entry import Matcher, utc_today
 from pytest_gpuflaky.quarantine.registry import load_registry
 from pytest_gpuflaky.records.model import Attempt, QuarantineNote, RunRecord, TestRecord, Verdict
 from pytest_gpuflaky.settings import Settings

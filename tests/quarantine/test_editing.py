@@ -18,7 +18,7 @@ from harness import DEADLINE_SECONDS
 from pytest_gpuflaky.quarantine.editing import Editor, edit_registry
 from pytest_gpuflaky.quarantine.entry import Entry, read_entry
 from pytest_gpuflaky.quarantine.registry import comments_in, load_registry, parse_registry
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 
 DAY = date(2026, 1, 2)
 HANDMADE = '''\

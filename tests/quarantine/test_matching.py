@@ -3,8 +3,14 @@ import re
 
 import pytest
 
-from pytest_gpuflaky.quarantine.entry import Entry, ThisMachine, read_conditions, read_entry
-from pytest_gpuflaky.quarantine.matching import Matcher, literal_test
+from pytest_gpuflaky.quarantine.entry import (
+    Entry,
+    Matcher,
+    ThisMachine,
+    literal_test,
+    read_conditions,
+    read_entry,
+)
 from pytest_gpuflaky.records.model import Card, Environment
 
 

@@ -12,7 +12,7 @@ import tomli
 from pytest_gpuflaky.quarantine.editing import Editor, edit_registry
 from pytest_gpuflaky.quarantine.entry import KEYS, READERS, Entry, read_entry
 from pytest_gpuflaky.quarantine.registry import MAX_BYTES, load_registry, parse_registry
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 
 DOCS = Path(__file__).parents[2] / "docs"
 CLEAN = {

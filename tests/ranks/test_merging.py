@@ -8,7 +8,7 @@ import pytest
 from pytest_gpuflaky.core.model import AttemptResult
 from pytest_gpuflaky.core.ranks import RankResult, merge
 from pytest_gpuflaky.errors import classify
-from pytest_gpuflaky.plugin.reproducing import with_launcher
+from pytest_gpuflaky.plugin.outcomes import with_launcher
 from pytest_gpuflaky.records.model import Attempt
 
 

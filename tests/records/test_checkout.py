@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from pytest_gpuflaky.gpu.checkout import ci_job_url, commit_and_branch, default_branch, is_edited
+from pytest_gpuflaky.gpu.environment import ci_job_url, commit_and_branch, default_branch, is_edited
 
 
 def git(folder, *words):

@@ -19,7 +19,7 @@ from pytest_gpuflaky.records.files import (
     write_record,
 )
 from pytest_gpuflaky.records.model import FORMAT_VERSION, RunRecord
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 
 SCHEMA = Path(__file__).parents[2] / "docs/schemas/record.json"
 RELEASED = sorted((Path(__file__).parent / "release_0_1_0").glob("*.json"))

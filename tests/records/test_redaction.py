@@ -6,8 +6,7 @@ from dataclasses import replace
 import pytest
 from report.histories import attempt, error, incident, machine, quarantined, run
 
-from pytest_gpuflaky.quarantine.entry import Entry
-from pytest_gpuflaky.quarantine.matching import Matcher, literal_test
+from pytest_gpuflaky.quarantine.entry import Entry, Matcher, literal_test
 from pytest_gpuflaky.records.files import load_records, store_record
 from pytest_gpuflaky.records.model import Failure, Leak, Notice, SourceLine
 from pytest_gpuflaky.records.signatures import text_signature

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from pytest_gpuflaky.plugin.exceptions import tells_of_a_lost_child
+from pytest_gpuflaky.plugin.evidence import tells_of_a_lost_child
 
 QUICK = ("--gpuflaky-retries=1", "--gpuflaky-confirm=0")
 SETTINGS = """

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from pytest_gpuflaky.ipc.status import Phase, SharedStatus
-from pytest_gpuflaky.runners.watchdog import Clock, Deadlines
+from pytest_gpuflaky.ipc.workspace import Phase, SharedStatus
+from pytest_gpuflaky.runners.launcher import Clock, Deadlines
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_started_with_no_standard_input_and_sigchld_ignored(suite):
 
 
 def test_exit_handlers_may_outlast_a_short_deadline(monkeypatch):
-    monkeypatch.setattr("pytest_gpuflaky.runners.watchdog.time", Ticking())
+    monkeypatch.setattr("pytest_gpuflaky.runners.launcher.time", Ticking())
     clock = Clock(SharedStatus(phase=Phase.FINISHED), Deadlines(2))
     missed = [clock.advance() or clock.missed() for _ in range(70)]
     assert (missed[30], missed[-1]) == (None, 60)

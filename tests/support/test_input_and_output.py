@@ -8,9 +8,9 @@ import random
 
 import pytest
 
+from pytest_gpuflaky.support import InputError
 from pytest_gpuflaky.support.files import write_output
 from pytest_gpuflaky.support.git import GitError, run_git
-from pytest_gpuflaky.support.problems import InputError
 from pytest_gpuflaky.support.text import decode_blocks, decode_text, parse_duration
 
 TEXT = "étape 1\r\nRuntimeError: CUDA error: misaligned address 显存\n"

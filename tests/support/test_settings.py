@@ -8,7 +8,7 @@ import pytest
 
 from pytest_gpuflaky.cli.project import project_settings
 from pytest_gpuflaky.settings import misspelt_settings, resolve_settings
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 
 ROOT = Path("/project")
 

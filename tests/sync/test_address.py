@@ -1,6 +1,6 @@
 import pytest
 
-from pytest_gpuflaky.support.problems import InputError
+from pytest_gpuflaky.support import InputError
 from pytest_gpuflaky.sync.tracker import IssueId, find_address, find_token
 
 GITHUB = "https://github.com/o/r/issues/{id}"

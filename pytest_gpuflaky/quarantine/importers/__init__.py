@@ -24,8 +24,8 @@ from pytest_gpuflaky.quarantine.importers.lists import (
     read_yaml,
     take,
 )
+from pytest_gpuflaky.support import InputError
 from pytest_gpuflaky.support.files import read_input
-from pytest_gpuflaky.support.problems import InputError
 from pytest_gpuflaky.support.source import (
     PythonSource,
     Skip,

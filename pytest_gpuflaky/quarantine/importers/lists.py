@@ -29,8 +29,7 @@ from typing import Any
 from packaging.requirements import Requirement
 
 from pytest_gpuflaky.quarantine import reasons
-from pytest_gpuflaky.quarantine.entry import Entry, read_entry
-from pytest_gpuflaky.quarantine.matching import literal_test
+from pytest_gpuflaky.quarantine.entry import Entry, literal_test, read_entry
 from pytest_gpuflaky.support.source import PythonSource, UnreadableSource
 from pytest_gpuflaky.support.text import COLOUR
 
