@@ -380,6 +380,21 @@ def set_nodeid(item: pytest.Item, nodeid: str) -> None:
         node._nodeid = nodeid
 
 
+def report_fields(report: pytest.TestReport) -> dict[str, Any]:
+    """A report's attributes, with its id as text. Since 9.2, pytest keeps the id as an object."""
+    fields = report.__dict__.copy()
+    if "_id" in fields:
+        fields["nodeid"] = str(fields.pop("_id"))
+    return fields
+
+
+def report_from_fields(fields: dict[str, Any]) -> pytest.TestReport:
+    report = pytest.TestReport.__new__(pytest.TestReport)
+    report.nodeid = fields.pop("nodeid")
+    report.__dict__.update(fields)
+    return report
+
+
 def count_early(session: pytest.Session, report: pytest.TestReport) -> None:
     """Tell those who decide when to stop, `--maxfail` and `--stepwise`, of an earlier process's failure."""
     for plugin in early_counters(session):

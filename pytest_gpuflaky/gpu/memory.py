@@ -64,6 +64,16 @@ class Reading(NamedTuple):
     skipped_with: str = ""
     """The error or the reason, if the test was skipped or xfailed for want of memory."""
 
+    def as_plain_values(self) -> tuple[Any, ...]:
+        """For the journal. Every test pays for this, and pickle is slow to name a class."""
+        moment, cards, fixtures, skipped_with = self
+        return moment, cards and tuple(map(tuple, cards)), fixtures, skipped_with
+
+    @classmethod
+    def restore(cls, values: tuple[Any, ...]) -> "Reading":
+        moment, cards, fixtures, skipped_with = values
+        return cls(moment, cards and tuple(map(CardUsage._make, cards)), fixtures, skipped_with)
+
 
 Series = Sequence[tuple[str, Reading]]
 """One process's tests, each with the reading after its teardown. The first entry, whose name is not used,

@@ -300,6 +300,11 @@ class _Contexts:
         self._used: set[int] = set()
         self._uuid = cache(self._read_uuid)
         self._destroyed: Ruin | None = None
+        # Where the driver puts its answers. They are made once, since every test asks.
+        self._free = ctypes.c_size_t()
+        self._total = ctypes.c_size_t()
+        self._to_free = byref(self._free)
+        self._to_total = byref(self._total)
         self._number = c_int()
         self._context = c_void_p()
         self._to_number = byref(self._number)
@@ -360,16 +365,15 @@ class _Contexts:
         found = []
 
         def read(device: int) -> int:
-            free = ctypes.c_size_t()
-            total = ctypes.c_size_t()
-            if not self._cuda.cuMemGetInfo_v2(byref(free), byref(total)):
+            if not self._cuda.cuMemGetInfo_v2(self._to_free, self._to_total):
                 uuid = self._uuid(device) or str(device)
-                found.append(add_pools(CardUsage(uuid, total.value - free.value, total.value), device))
+                total = self._total.value
+                found.append(add_pools(CardUsage(uuid, total - self._free.value, total), device))
             return 0
 
         if (current := self._current_device()) is not None:
             read(current)
-        for device in range(self._count_cards()):
+        for device in self._devices or range(self._count_cards()):
             if device != current and self._is_active(device):
                 self._in_primary(device, partial(read, device))
         return tuple(found)

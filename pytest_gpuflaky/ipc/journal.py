@@ -205,8 +205,8 @@ class JournalReader:
         if entry.kind == Kind.STATE:
             self.state.add(value)
         elif entry.kind == Kind.RAN:
-            earlier, *reading = value
-            self.ran.append(Ran(entry.test, earlier and EarlierTest(*earlier), Reading(*reading)))
+            earlier, reading = value
+            self.ran.append(Ran(entry.test, earlier and EarlierTest(*earlier), Reading.restore(reading)))
         elif entry.kind == Kind.LOG_MARKS:
             self.log_marks.update(value)
         else:

@@ -8,6 +8,7 @@ import re
 import signal
 import sys
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -23,6 +24,22 @@ _DEATH_SECONDS = 30
 
 def adopt_orphans() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def after_each_fork(method: Callable[[], None]) -> None:
+    """Call `method` in each child that this process forks, for as long as its object lives.
+
+    Python keeps such callbacks until its very end. A strong reference would keep every test alive as long,
+    so that their objects were finalised later than under plain pytest, and collected twice more.
+    """
+    reference = weakref.WeakMethod(method)
+
+    def call() -> None:
+        if alive := reference():
+            alive()
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=call)
 
 
 def die_with_parent() -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from pytest_gpuflaky.compat import pytest_private
 from pytest_gpuflaky.ipc.link import pickling
 from pytest_gpuflaky.support.text import shorten
 
@@ -75,12 +76,27 @@ def _is_report_part(value: object) -> bool:
     return is_traceback or isinstance(value, pytest.TestReport | pytest.CollectReport | PackedWarning)
 
 
+def any_failed(reports: list[pytest.TestReport]) -> bool:
+    for report in reports:  # noqa: SIM110 (every test pays for this, and a generator is slow to start)
+        if report.outcome == "failed":
+            return True
+    return False
+
+
 def pack(reports: list[Any], recorded: list[PackedWarning], longest_section: int = LONGEST_SECTION) -> bytes:
+    parts = []
+    for report in reports:
+        for _, text in report.sections:
+            if len(text) > longest_section:
+                return pack(_trimmed(reports, longest_section), recorded, sys.maxsize)
+        # Every test pays for this, and pickle takes several times longer over objects than over plain values.
+        if type(report) is pytest.TestReport:
+            parts.append(pytest_private.report_fields(report))
+        else:
+            parts.append(report)
     buffer = io.BytesIO()
-    if any(len(text) > longest_section for report in reports for _, text in report.sections):
-        reports = _trimmed(reports, longest_section)
     try:
-        pickling(_Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump, (reports, recorded))
+        pickling(_Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump, (parts, recorded))
     except (pickle.PicklingError, AttributeError, TypeError, RecursionError):
         return pack([_bare(report) for report in reports], recorded)
     return buffer.getvalue()
@@ -98,7 +114,13 @@ def _trimmed(reports: list[Any], longest: int) -> list[Any]:
 
 
 def unpack(data: bytes) -> tuple[list[Any], list[PackedWarning]]:
-    return pickling(pickle.loads, data) if data else ([], [])
+    if not data:
+        return [], []
+    reports, recorded = pickling(pickle.loads, data)
+    for number, part in enumerate(reports):
+        if isinstance(part, dict):
+            reports[number] = pytest_private.report_from_fields(part)
+    return reports, recorded
 
 
 def _bare(report: pytest.TestReport) -> pytest.TestReport:

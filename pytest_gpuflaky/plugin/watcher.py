@@ -31,7 +31,7 @@ from pytest_gpuflaky.plugin.evidence import (
 from pytest_gpuflaky.plugin.inherited import WideFixtures
 from pytest_gpuflaky.plugin.markers import RuleBook
 from pytest_gpuflaky.plugin.observing import ObservingProcess, halt, own_imports
-from pytest_gpuflaky.plugin.packing import PackedWarning, pack
+from pytest_gpuflaky.plugin.packing import PackedWarning, any_failed, pack
 from pytest_gpuflaky.plugin.quarantining import HOLD
 from pytest_gpuflaky.plugin.recorder import (
     Recorder,
@@ -139,21 +139,17 @@ class Watcher:
 
     def _note_ran(self, item: pytest.Item, seconds: float) -> None:
         """Tell the supervisor how to replay this test, if it is to be replayed."""
+        process = self._process
         letters = how_it_ended(self._logged)
-        is_red = any(report.outcome == "failed" for report in self._logged)
-        never_began = letters[:1] == "s" and any(
-            mark.name in ("skip", "skipif") for mark in item.iter_markers()
-        )
+        never_began = letters[:1] == "s" and _has_skip_marker(item)
         # Behind a gap, a fixture may have skipped it for want of the earlier tests' state.
-        if is_red or (never_began and not self._process.behind_gap):
-            self._process.note_ran(item.nodeid, None)
+        if any_failed(self._logged) or (never_began and not process.behind_gap):
+            process.note_ran(item.nodeid, None)
             return
         if self.rules.hold:
             # Quarantine's excuse is not given in a replay, so such a test may end in any way.
             letters = ""
-        self._process.note_ran(
-            item.nodeid, (self._process.status.index, seconds, letters, self.rules.replayable)
-        )
+        process.note_ran(item.nodeid, (process.status.index, seconds, letters, self.rules.replayable))
 
     def begin_run(self, item: pytest.Item) -> AttemptEvidence:
         """Begin an attempt: the first, a retry, a repeat, or another plugin's rerun."""
@@ -606,30 +602,28 @@ class Watcher:
 
 
 def how_it_ended(reports: Sequence[pytest.TestReport]) -> str:
-    """What a replay must repeat. An xfail that stops elsewhere, or a skipped subtest, leaves other state."""
+    """What a replay must repeat: a letter for each phase, as in "ppp", and then where the test skipped.
+
+    An xfail that stops elsewhere, or a skipped subtest, leaves other state.
+    """
+    letters = ""
     details = ""
     for report in reports:
         is_subtest = type(report) is not pytest.TestReport
-        if report.when == "setup" and not is_subtest:
-            details = ""
-        if report.skipped and (is_subtest or hasattr(report, "wasxfail")):
+        if not is_subtest:
+            if report.when == "setup":  # Another plugin has run it again, and only the last run counts.
+                letters = details = ""
+            letters += report.outcome[0]
+        if report.outcome == "skipped" and (is_subtest or hasattr(report, "wasxfail")):
             details += " s"
             if crash := getattr(report.longrepr, "reprcrash", None):
                 # The message's first word is the kind of exception. The rest may hold values that vary.
                 details += f"{crash.lineno} {crash.message.partition(':')[0].partition(' ')[0]}"
-    return _outcome_letters(reports) + details
+    return letters + details
 
 
-def _outcome_letters(reports: Sequence[pytest.TestReport]) -> str:
-    """A letter for each phase of a test's last run."""
-    letters = ""
-    for report in reports:
-        if type(report) is not pytest.TestReport:  # A subtest's.
-            continue
-        if report.when == "setup":
-            letters = ""
-        letters += report.outcome[0]
-    return letters
+def _has_skip_marker(item: pytest.Item) -> bool:
+    return any(mark.name in ("skip", "skipif") for mark in item.iter_markers())
 
 
 def _is_skipped_by_quarantine(evidence: AttemptEvidence) -> bool:
@@ -637,10 +631,12 @@ def _is_skipped_by_quarantine(evidence: AttemptEvidence) -> bool:
 
 
 def _phase_after(reports: Sequence[pytest.TestReport]) -> Literal["setup", "call", "teardown"]:
-    letters = _outcome_letters(reports)
+    letters = how_it_ended(reports).partition(" ")[0]
     if not letters:
         return "setup"
-    return "call" if letters == "p" else "teardown"
+    if letters == "p":
+        return "call"
+    return "teardown"
 
 
 def _throw(exception: BaseException) -> None:

@@ -25,6 +25,7 @@ from pytest_gpuflaky.core.model import AttemptResult, PendingTest, ReplayEnded
 from pytest_gpuflaky.core.proof import RunFacts, exit_status
 from pytest_gpuflaky.gpu.environment import gpu_variables
 from pytest_gpuflaky.gpu.ranks import current_rank
+from pytest_gpuflaky.ipc import process_tree
 from pytest_gpuflaky.ipc import rank_channel as channel
 from pytest_gpuflaky.ipc.messages import (
     GetOutputPaths,
@@ -221,10 +222,14 @@ class RankProcess(SupervisedProcess):
     def _attach(self) -> None:
         self.journal.writer = channel.AppendingJournal(self.workspace.journal)
         # A launcher ends the survivors, and their deaths must not be taken for the cause.
-        terminated = os.open(self.peers.own.terminated, os.O_WRONLY | os.O_CREAT, 0o600)
-        faulthandler.register(signal.SIGTERM, terminated, all_threads=False, chain=True)
+        self._terminated = os.open(self.peers.own.terminated, os.O_WRONLY | os.O_CREAT, 0o600)
+        faulthandler.register(signal.SIGTERM, self._terminated, all_threads=False, chain=True)
         if self.peers.size > 1:
-            os.register_at_fork(after_in_child=lambda: os.dup2(os.open(os.devnull, os.O_WRONLY), terminated))
+            process_tree.after_each_fork(self._hide_termination)
+
+    def _hide_termination(self) -> None:
+        """A test may terminate its own forked child, which says nothing about the rank."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self._terminated)
 
     @cached_property
     def _watcher(self) -> Watcher:

@@ -28,7 +28,10 @@ class CollectedTests:
     """Every test that was collected, before a hook could shard, sample or shuffle them."""
 
     def __init__(self) -> None:
-        self._items: dict[int, tuple[pytest.Item, str, int]] = {}
+        # Both by `id(item)`. Kept apart, the pairs are nothing that the garbage collector must follow.
+        self._items: dict[int, pytest.Item] = {}
+        self._collected_as: dict[int, tuple[str, int]] = {}
+        """Its node id before any hook changed that, and how many earlier tests had the same."""
         self._counts: Counter[str] = Counter()
         self._digests = Digests()
 
@@ -39,18 +42,19 @@ class CollectedTests:
             if id(item) not in known:
                 nodeid = item.nodeid
                 occurrence = counts.get(nodeid, 0)
-                known[id(item)] = (item, nodeid, occurrence)
+                known[id(item)] = item
+                self._collected_as[id(item)] = (nodeid, occurrence)
                 counts[nodeid] = occurrence + 1
 
     def freeze(self, selected: Sequence[pytest.Item]) -> list[tuple[str, int, str, str]]:
         """Tests that were added, as plain tuples, which the supervisor can read without pytest."""
-        return [(*self._items[id(item)][1:], self.parameters(item), str(item.path)) for item in selected]
+        return [(*self._collected_as[id(item)], self.parameters(item), str(item.path)) for item in selected]
 
     def find(
         self, selection: Sequence[SelectedTest], to_run: Sequence[bool], retried: int = NO_TEST
     ) -> list[Match | None]:
         """`retried` is the place in `selection` of a test that has run, and that is to run again."""
-        by_id = {(nodeid, occurrence): item for item, nodeid, occurrence in self._items.values()}
+        by_id = dict(zip(self._collected_as.values(), self._items.values(), strict=True))
         matches: list[Match | None] = []
         unsettled = defaultdict(list)
         for position, selected in enumerate(selection):
@@ -63,9 +67,9 @@ class CollectedTests:
         if unsettled:
             taken = {id(match.item) for match in matches if match}
             free = defaultdict(list)
-            for key, (item, nodeid, _) in self._items.items():
+            for key, item in self._items.items():
                 if key not in taken:
-                    free[family(nodeid, self.parameters(item))].append(item)
+                    free[family(self._first_id(item), self.parameters(item))].append(item)
             for name, positions in unsettled.items():
                 cases = {position: selection[position] for position in positions}
                 for position, match in self._pair(cases, free[name], to_run).items():
@@ -79,7 +83,7 @@ class CollectedTests:
         """A failure must stand under the id with which it ran, which may hold a seed."""
         if match is None:
             return None
-        _, collected_as, _ = self._items[id(match.item)]
+        collected_as = self._first_id(match.item)
         if collected_as == nodeid:
             return match
         if match.doubt:
@@ -90,15 +94,15 @@ class CollectedTests:
 
     def find_added(self, selected: SelectedTest) -> Match | None:
         """For a test that the suite added as it ran: the collected one, if it only added that again."""
-        items = (item for item, nodeid, _ in self._items.values() if nodeid == selected.nodeid)
+        items = (item for item in self._items.values() if self._first_id(item) == selected.nodeid)
         return next((Match(item, "the suite had added it to the run") for item in items), None)
 
     def _doubt_look_alikes(self, matches: list[Match | None], to_run: Sequence[bool], retried: int) -> None:
         """A set orders opaque objects by address, so a numbered id may now stand for another of them."""
         alike = defaultdict(list)
-        for item, nodeid, _ in self._items.values():
+        for item in self._items.values():
             if parameters := self.parameters(item):
-                alike[family(nodeid, parameters), parameters].append(item)
+                alike[family(self._first_id(item), parameters), parameters].append(item)
         positions = {id(match.item): position for position, match in enumerate(matches) if match}
         for items in (items for items in alike.values() if len(items) > 1):
             found = [positions[id(item)] for item in items if id(item) in positions]
@@ -117,14 +121,18 @@ class CollectedTests:
     ) -> dict[int, Match]:
         """The cases of one function whose ids or parameters came out differently this time."""
         found: dict[int, Match] = {}
-        for same_parameters in (True, False):
+        # The same parameters make the same case, whatever its id. The same id alone leaves a doubt.
+        for key_of, field, doubt in (
+            (self.parameters, "parameters", ""),
+            (self._first_id, "nodeid", _DIFFERENT),
+        ):
             waiting = defaultdict(list)
             for item in reversed(free):
-                waiting[self.parameters(item) if same_parameters else self._items[id(item)][1]].append(item)
+                waiting[key_of(item)].append(item)
             for position, selected in cases.items():
-                candidates = waiting[selected.parameters if same_parameters else selected.nodeid]
+                candidates = waiting[getattr(selected, field)]
                 if position not in found and candidates:
-                    found[position] = Match(candidates.pop(), "" if same_parameters else _DIFFERENT)
+                    found[position] = Match(candidates.pop(), doubt)
             used = {id(match.item) for match in found.values()}
             free = [item for item in free if id(item) not in used]
         rest = [position for position in cases if position not in found]
@@ -134,6 +142,10 @@ class CollectedTests:
                 {position: Match(item, _DIFFERENT) for position, item in zip(rest, free, strict=True)}
             )
         return found
+
+    def _first_id(self, item: pytest.Item) -> str:
+        nodeid, _ = self._collected_as[id(item)]
+        return nodeid
 
     def parameters(self, item: pytest.Item) -> str:
         parameters = parameters_of(item)

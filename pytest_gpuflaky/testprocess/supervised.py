@@ -51,7 +51,7 @@ from pytest_gpuflaky.ipc.workspace import Phase, SharedStatus, Workspace, open_s
 from pytest_gpuflaky.plugin.markers import Rules
 from pytest_gpuflaky.plugin.observing import ObservingProcess, own_imports
 from pytest_gpuflaky.plugin.outcomes import NEW_PROCESS
-from pytest_gpuflaky.plugin.packing import PackedWarning
+from pytest_gpuflaky.plugin.packing import PackedWarning, any_failed
 from pytest_gpuflaky.plugin.quarantining import HOLD
 from pytest_gpuflaky.records.model import Attempt, Environment, Notice
 from pytest_gpuflaky.support.redaction import looks_secret
@@ -59,6 +59,8 @@ from pytest_gpuflaky.testprocess.channels import BoundedJournal, Streams, Superv
 from pytest_gpuflaky.testprocess.ending import OrderlyEnd, SessionJudges
 from pytest_gpuflaky.testprocess.schedule import Schedule, marked_to_skip
 
+# Every test uses these, and a plain integer is several times quicker to look up than a member.
+_RAN = int(Kind.RAN)
 _SETUP = int(Phase.SETUP)
 _REPORTING = int(Phase.REPORTING)
 _CURRENT_TEST = b"PYTEST_CURRENT_TEST" if os.supports_bytes_environ else "PYTEST_CURRENT_TEST"
@@ -114,8 +116,7 @@ class SupervisedProcess(ObservingProcess):
         self.judges = SessionJudges(self)
         self.has_begun: set[int] = set()
         """The positions of the tests whose code has run here."""
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._disown)
+        process_tree.after_each_fork(self._disown)
         self.adopt(job)
         config.add_cleanup(self._ended_in_order)
 
@@ -342,7 +343,7 @@ class SupervisedProcess(ObservingProcess):
         position = self.status.index if nodeid else NO_TEST
         if earlier is not None:
             self.judges.note_state(position, is_replayable=earlier[3])
-        self.journal.write(Kind.RAN, position, dumps((earlier, *reading)))
+        self.journal.write(_RAN, position, dumps((earlier, reading.as_plain_values())))
         if self.worker and self.worker.has_peers and self.role is not Role.RETRY:
             self.meter.report_change(reading, lambda held: self.ask(ShareMemory(position, nodeid, held)))
         if reading.cards:
@@ -530,7 +531,7 @@ class SupervisedProcess(ObservingProcess):
         self._reports_pending = False
 
     def _write_reports(self, reports: list[pytest.TestReport], recorded: list[PackedWarning]) -> None:
-        failed = any(report.outcome == "failed" for report in reports)
+        failed = any_failed(reports)
         if failed and self._reports_pending:
             self.failed_earlier = True
             self.ask(RunFailed())

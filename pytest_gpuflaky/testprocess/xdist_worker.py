@@ -1,5 +1,6 @@
 """The entry point of a test process under xdist: xdist's own worker, on a channel to the supervisor."""
 
+import contextlib
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -23,6 +24,7 @@ class Channel:
 
         self.gateway = SimpleNamespace(execmodel=get_execmodel("thread"))
         self._arguments = arguments
+        self._callback: Callable[[object], None] | None = None
         self._held: list[Event] = []
         self._links: dict[int, Link] = {}
 
@@ -47,12 +49,21 @@ class Channel:
 
     def setcallback(self, callback: Callable[[object], None], endmarker: object) -> None:
         def listen(link: Link) -> None:
-            link.each(callback)
-            callback(endmarker)
+            link.each(self._deliver)
+            self._deliver(endmarker)
 
+        self._callback = callback
         link = self._link()
         link.send("listen")
         in_background(listen, link)
+
+    def _deliver(self, command: object) -> None:
+        if callback := self._callback:
+            callback(command)
+
+    def close(self) -> None:
+        """The listening thread lasts as long as Python, and must not keep the session alive at the exit."""
+        self._callback = None
 
     def _link(self) -> Link:
         """A process that is forked from a template needs its own."""
@@ -70,7 +81,5 @@ def _process() -> Any:
 
 def main() -> None:
     source, arguments = fetch_job().plan.arguments
-    exec(
-        compile(source, "xdist/remote.py", "exec"),
-        {"__name__": "__channelexec__", "channel": Channel(arguments)},
-    )
+    with contextlib.closing(Channel(arguments)) as channel:
+        exec(compile(source, "xdist/remote.py", "exec"), {"__name__": "__channelexec__", "channel": channel})

@@ -61,6 +61,20 @@ def test_a_runtime_keeps_its_handler_for_segmentation_faults(suite):
     assert suite.pytest("-p", "no:faulthandler").counts == {"passed": 1}
 
 
+@pytest.mark.parametrize("arguments", [("--no-gpuflaky",), (), ("--gpuflaky-start=cold",), ("-n1",)])
+def test_what_the_session_holds_is_finalised_while_its_module_is_whole(suite, arguments):
+    conftest = """
+        import os
+        class Lease:
+            def __del__(self): os.makedirs("released", exist_ok=True)
+        def pytest_collection_finish(session): session.config.lease = Lease()
+    """
+    suite.write("conftest.py", conftest)
+    suite.write_tests("def test_it(): pass")
+    result = suite.pytest(*arguments)
+    assert (suite.root / "released").is_dir(), result
+
+
 def test_nothing_in_python_or_pytest_is_patched(suite):
     suite.write_tests("""
         import pickle, sys, threading
