@@ -29,8 +29,7 @@ class UnprintedText:
     passing retry would seem to be free of an error that the child writes in every run.
     """
 
-    def __init__(self, config: pytest.Config) -> None:
-        self._config = config
+    def __init__(self) -> None:
         self._deaths: list[str] = []
         self._texts: list[str] = []
 
@@ -43,12 +42,12 @@ class UnprintedText:
         self._deaths.clear()
         self._texts.clear()
 
-    def watch_threads(self) -> None:
-        """Call this once, when pytest is configured."""
+    def watch_threads(self, config: pytest.Config) -> None:
+        """Call this once. `config` is not kept: a daemon thread would keep it alive through the hook."""
         if pytest.version_tuple[:2] >= (8, 4):
-            self._config.add_cleanup(self.chain_thread_hook())
+            config.add_cleanup(self.chain_thread_hook())
         else:
-            self._config.pluginmanager.register(_HookEachPhase(self))
+            config.pluginmanager.register(_HookEachPhase(self))
 
     def chain_thread_hook(self) -> Callable[[], None]:
         """Returns what undoes it."""

@@ -78,8 +78,8 @@ class Watcher:
         self._has_probe_hooks = bool(process.config.hook.pytest_gpuflaky_probe.get_hookimpls())
         self._has_deadline = process.restarts and bool(process.settings.timeout)
         self._usual = rule_book.usual
-        self._unprinted = UnprintedText(process.config)
-        self._unprinted.watch_threads()
+        self._unprinted = UnprintedText()
+        self._unprinted.watch_threads(process.config)
         self.fixtures = fixtures
 
         # The current test.

@@ -70,7 +70,10 @@ def test_what_the_session_holds_is_finalised_while_its_module_is_whole(suite, ar
         def pytest_collection_finish(session): session.config.lease = Lease()
     """
     suite.write("conftest.py", conftest)
-    suite.write_tests("def test_it(): pass")
+    suite.write_tests("""
+        import threading
+        def test_it(): threading.Thread(target=threading.Event().wait, daemon=True).start()
+    """)
     result = suite.pytest(*arguments)
     assert (suite.root / "released").is_dir(), result
 
