@@ -152,7 +152,9 @@ def _misplaced_settings(path: Path, ini: Mapping[str, object]) -> Iterator[str]:
             r"""gpuflaky["']?[._](?:gpuflaky_)?(\w+)$""", f"{table}.{typed[1]}".replace("-", "_")
         )
         if ours and (nearest := difflib.get_close_matches(ours[1], names, n=1, cutoff=0.8)):
-            place = f"under [{table}]" if table else "outside any table"
+            place = "outside any table"
+            if table:
+                place = f"under [{table}]"
             yield (
                 f"{path.name}, line {number}: {typed[1]} {place} was ignored. "
                 f"Write it as gpuflaky_{nearest[0]}, in the table that pytest reads its settings from."
@@ -169,8 +171,13 @@ def _as_text(raw: object) -> str:
 
 def _without_comments(option: Option, text: str) -> str:
     """pytest leaves a comment that follows a value in that value."""
-    comment = _COMMENT_AFTER_PATTERN if option.name == "patterns" else _COMMENT
-    return re.sub(comment, "", text).strip() if text else ""
+    if option.name == "patterns":
+        comment = _COMMENT_AFTER_PATTERN
+    else:
+        comment = _COMMENT
+    if not text:
+        return ""
+    return re.sub(comment, "", text).strip()
 
 
 def _parse(option: Option, text: str, folder: Path, root: Path) -> object:
@@ -272,7 +279,9 @@ def _items(text: str) -> tuple[str, ...]:
 
 
 def _variables(text: str) -> tuple[str, ...]:
-    return () if text.lower() in _NONE else _items(text)
+    if text.lower() in _NONE:
+        return ()
+    return _items(text)
 
 
 def _selectors(verdicts: tuple[str, ...]) -> Callable[[str], tuple[str, ...]]:

@@ -46,13 +46,17 @@ def demo_command(folder: Path, stand_in: bool) -> None:
 
 
 def _choose_device(project: DemoProject, stand_in: bool) -> None:
-    real = None if stand_in else project.find_real_device()
+    real = None
+    if not stand_in:
+        real = project.find_real_device()
     if real:
         framework, card = real
         click.secho(f"Using a real GPU, {card}, through {FRAMEWORKS[framework]}.", bold=True)
         return
     project.use(STAND_IN)
-    reason = "" if stand_in else "No GPU is usable through PyTorch or CuPy here. "
+    reason = "No GPU is usable through PyTorch or CuPy here. "
+    if stand_in:
+        reason = ""
     click.secho(f"{reason}Using a stand-in: plain Python that fails as CUDA does.", bold=True)
 
 

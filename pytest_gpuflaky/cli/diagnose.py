@@ -190,7 +190,10 @@ def diagnosis_blocks(diagnosis: Diagnosis) -> Iterator[Block]:
         yield Paragraph(["The kernel that faulted:", Code(diagnosis.kernel)])
     if misses := diagnosis.misses:
         low, median, high = (f"{miss:.3g}" for miss in (misses.smallest, misses.median, misses.largest))
-        size = low if low == high else f"{low} to {high} (median {median})"
+        if low == high:
+            size = low
+        else:
+            size = f"{low} to {high} (median {median})"
         failed = counted(misses.count, "failure")
         yield Paragraph([f"In {failed}, the worst element was off by {size} times its tolerance."])
     if diagnosis.seed is not None and diagnosis.reproduce:
@@ -223,7 +226,9 @@ def diagnosis_blocks(diagnosis: Diagnosis) -> Iterator[Block]:
 
 
 def _cause(cause: Cause) -> Iterator[Block]:
-    where: list[Span] = [Code(cause.where)] if cause.where else []
+    where: list[Span] = []
+    if cause.where:
+        where = [Code(cause.where)]
     yield Paragraph([f"Cause: {cause.kind}", *where])
     yield Paragraph([cause.summary])
     if cause.uses:
@@ -244,7 +249,10 @@ def histogram(uses: Sequence[float]) -> str:
     for power in range(min(counts), max(counts) + 1):
         if power == 1:
             lines.append(f"{'':-<18} tolerance")
-        label = "above that" if factor**power >= LARGEST_USE_DRAWN else f"up to {factor**power:.3g}"
+        if factor**power >= LARGEST_USE_DRAWN:
+            label = "above that"
+        else:
+            label = f"up to {factor**power:.3g}"
         bar = "#" * math.ceil(LONGEST_BAR * counts[power] / max(counts.values()))
         lines.append(f"{label:<15}{counts[power]:>3} {bar}".rstrip())
     return "\n".join(lines)
@@ -285,7 +293,9 @@ def _failure(evidence: Evidence, failure: Failure) -> list[Span]:
         spans.append(
             "(" + "; ".join(f"rank {', '.join(ranks)} {fate}" for fate, ranks in fates.items()) + ")"
         )
-    return [*spans, "Log:", Code(failure.log)] if failure.log else spans
+    if failure.log:
+        return [*spans, "Log:", Code(failure.log)]
+    return spans
 
 
 def _sanitizer(checks: list[Check]) -> Iterator[Block]:
@@ -293,12 +303,16 @@ def _sanitizer(checks: list[Check]) -> Iterator[Block]:
     rows: list[list[Span]] = [[c.tool, c.status, c.test.replace("_", " "), Code(c.log or "")] for c in checks]
     yield Table(["Tool", "Result", "Test", "Log"], rows)
     for check in checks:
-        items: list[list[Span]] = [[f"{check.tool}: {check.note}"]] if check.note else []
+        items: list[list[Span]] = []
+        if check.note:
+            items = [[f"{check.tool}: {check.note}"]]
         for finding in check.findings:
-            kernel: list[Span] = (
-                ["in", Code(shorten(finding.kernel, MAX_CHARACTERS))] if finding.kernel else []
-            )
-            source: list[Span] = ["at", Code(finding.source)] if finding.source else []
+            kernel: list[Span] = []
+            if finding.kernel:
+                kernel = ["in", Code(shorten(finding.kernel, MAX_CHARACTERS))]
+            source: list[Span] = []
+            if finding.source:
+                source = ["at", Code(finding.source)]
             items.append([f"{check.tool}: {finding.kind}", *kernel, *source, f"({finding.count:,}x)"])
         if items:
             yield _some(items)

@@ -165,7 +165,10 @@ def _lines(machine: MachineState) -> Iterator[str]:
 
 
 def _card_lines(card: CardState) -> Iterator[str]:
-    state = click.style("fit", fg="green") if card.fit else click.style("UNFIT", fg="red", bold=True)
+    if card.fit:
+        state = click.style("fit", fg="green")
+    else:
+        state = click.style("UNFIT", fg="red", bold=True)
     hidden = "" if card.visible else ", hidden by CUDA_VISIBLE_DEVICES"
     yield f"GPU {card.index}: {state}{hidden}"
     if card.uuid:

@@ -50,12 +50,18 @@ def explain_command(context: click.Context, log: str | None, output_format: str)
 
 def _blocks(log: str) -> Iterator[str]:
     try:
-        source = sys.stdin.fileno() if log == "-" else log
+        if log == "-":
+            source = sys.stdin.fileno()
+        else:
+            source = log
         with open(source, "rb", closefd=log != "-") as file:
             chunks = iter(partial(file.read, BLOCK_SIZE), b"")
             yield from decode_blocks(chunks, "The input" if log == "-" else log)
     except FileNotFoundError:
-        hint = "" if "." in log or os.sep in log else f" {suggest_selector(log, categories=False)}"
+        if "." in log or os.sep in log:
+            hint = ""
+        else:
+            hint = f" {suggest_selector(log, categories=False)}"
         raise InputError(f"{log!r} is neither a file nor a known error's number or name.{hint}") from None
     except OSError as error:
         raise InputError(f"{log!r} cannot be read: {error.strerror}. Give one log file.") from None
@@ -84,7 +90,9 @@ def _log_lines(groups: list[Group]) -> Iterator[str]:
         if len(groups) > 1:
             yield ""
         yield _title(group.error)
-        where = "On line" if group.count == 1 else f"{group.count} times, first on line"
+        where = "On line"
+        if group.count != 1:
+            where = f"{group.count} times, first on line"
         yield f"  {where} {group.first_line}: {plain_line(group.error.message)}"
         yield from _explanation(group.error)
 

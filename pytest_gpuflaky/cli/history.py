@@ -78,7 +78,9 @@ def push_command(
         done = push(branch, folder, retention.expired)
     if retention.doubt:
         warn(f"no old record was dropped. {retention.doubt}")
-    dropped = f" Dropped {counted(done.dropped, 'old record')}." if done.dropped else ""
+    dropped = ""
+    if done.dropped:
+        dropped = f" Dropped {counted(done.dropped, 'old record')}."
     summary = f"Pushed {counted(done.copied, 'record')} to {branch}, which holds {done.on_branch:,}.{dropped}"
     _show_transfer(done, summary, output_format)
 
@@ -95,7 +97,10 @@ def pull_command(remote: str | None, name: str, output_format: str, history: str
     failure = f"The history was not pulled, and the records in {folder} are kept"
     with _explained(failure, "read"), open_branch(settings.root, remote, name, to_push=False) as branch:
         done = pull(branch, folder)
-    holds = f"holds {done.on_branch:,}" if branch.tip else "`gpuflaky history push` has yet to create"
+    if branch.tip:
+        holds = f"holds {done.on_branch:,}"
+    else:
+        holds = "`gpuflaky history push` has yet to create"
     _show_transfer(
         done, f"Pulled {counted(done.copied, 'record')} from {branch}, which {holds}.", output_format
     )
@@ -161,8 +166,13 @@ def add_command(
 
     settings = project_settings(history=history)
     folder = _folder(settings)
-    given_time = _read_time(time) if time else None
-    commit = _read_commit(commit, settings.root) if commit else None
+    given_time = None
+    if time:
+        given_time = _read_time(time)
+    if commit:
+        commit = _read_commit(commit, settings.root)
+    else:
+        commit = None
     given = [read_junit(path, settings.root, classname) for path in paths]
     if not any(file.cases for file in given):
         raise InputError(f"{paths[0]} holds no test, so nothing was added. Check that the run selected some.")

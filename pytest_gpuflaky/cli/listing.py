@@ -64,7 +64,9 @@ def list_command(
     """
     settings = settings_for_reading(registry)
     loaded = load_registry(settings.registry)
-    survey = None if no_collect else _survey_if_possible(settings, arguments)
+    survey = None
+    if not no_collect:
+        survey = _survey_if_possible(settings, arguments)
     listings = _list(loaded, survey, settings)
     links = Links(settings.root, loaded.issue_url)
     if output_format == "json":
@@ -114,8 +116,13 @@ def _looks_imported(test: str, root: Path) -> bool:
 
 
 def _origin(listing: Listing) -> str:
-    place = f"marker at {listing.place}" if listing.entry.source == "marker" else listing.place
-    return place if listing.tests is None else f"{place}, {counted(len(listing.tests), 'test')}"
+    if listing.entry.source == "marker":
+        place = f"marker at {listing.place}"
+    else:
+        place = listing.place
+    if listing.tests is None:
+        return place
+    return f"{place}, {counted(len(listing.tests), 'test')}"
 
 
 @click.command()
@@ -145,18 +152,24 @@ def check_command(
         raise InputError(f"--registry: {settings.registry} does not exist.")
     loaded = load_registry(settings.registry)
     budget = _usable_budget(budget or loaded.budget, no_collect)
-    survey = None if no_collect else survey_tests(settings.root, arguments)
+    survey = None
+    if not no_collect:
+        survey = survey_tests(settings.root, arguments)
     listings = _list(loaded, survey, settings)
     findings = list(check_entries(listings, utc_today()))
     quarantined = count_quarantined(listings, utc_today())
-    collected = len(survey.nodeids) if survey else None
+    collected = None
+    if survey:
+        collected = len(survey.nodeids)
     if survey:
         looked_for = [listing for listing in listings if listing.tests is not None]
         findings += check_matches(looked_for, survey)
         _mention_unchecked(listings, survey)
     if budget:
         findings += check_budget(budget, quarantined, collected or 0, settings.registry.name)
-    change = Change(base, settings.root, loaded, listings) if base else None
+    change = None
+    if base:
+        change = Change(base, settings.root, loaded, listings)
     warnings = [each for each in findings if each.rule == "expiring" or (change and not change.caused(each))]
     findings = [each for each in findings if each not in warnings]
     if output_format == "json":
@@ -176,16 +189,22 @@ def check_command(
             say(f"{warning.place}: warning: {warning.rule}: {warning.message}")
         for finding in findings:
             say(f"{finding.place}: {finding.rule}: {finding.message}")
-        result = counted(len(findings), "problem") if findings else "No problems"
+        result = "No problems"
+        if findings:
+            result = counted(len(findings), "problem")
         result += f" and {counted(len(warnings), 'warning')}" if warnings else ""
-        size = f", which quarantine {quarantined} of {counted(collected, 'test')}" if collected else ""
+        size = ""
+        if collected:
+            size = f", which quarantine {quarantined} of {counted(collected, 'test')}"
         say(f"{result} in {counted(len(listings), 'entry or marker', 'entries and markers')}{size}.")
     click.get_current_context().exit(1 if findings else 0)
 
 
 def _usable_budget(text: str | None, no_collect: bool) -> str | None:
     try:
-        budget = None if text is None else read_budget(text)
+        budget = None
+        if text is not None:
+            budget = read_budget(text)
     except ValueError as error:
         raise InputError(f"--budget: {error}") from None
     if budget and budget.endswith("%") and no_collect:
@@ -274,16 +293,24 @@ def release_command(
     if history and settings.history and not settings.history.exists():
         raise InputError(f"--history: {settings.history} does not exist.")
     loaded = load_registry(settings.registry)
-    survey = None if no_collect else _survey_if_possible(settings, arguments)
+    survey = None
+    if not no_collect:
+        survey = _survey_if_possible(settings, arguments)
     threshold = Threshold(max_rate, confidence, min_runs, min_processes)
     listings = _list(loaded, survey, settings)
     if when and only is None:
         raise InputError("--when picks one of a test's entries, so it needs --only TEST.")
-    chosen = listings if only is None else _only(typed_entry(settings.root, only, when), listings)
+    if only is None:
+        chosen = listings
+    else:
+        chosen = _only(typed_entry(settings.root, only, when), listings)
     rows = _weigh(listings, survey, settings, threshold)
-    rows = rows if only is None else [row for row in rows if row[0] in chosen]
+    if only is not None:
+        rows = [row for row in rows if row[0] in chosen]
     ready = [each.entry for each, status in rows if status.state == "ready"]
-    removed = _remove(settings.registry, ready) if write else []
+    removed = []
+    if write:
+        removed = _remove(settings.registry, ready)
     if output_format == "json":
         links = Links(settings.root, loaded.issue_url)
         entries = [
@@ -295,7 +322,9 @@ def release_command(
         )
     elif rows:
         _show(rows, threshold)
-        picked = [] if only is None else ["--only", only, *(f"--when={each}" for each in when)]
+        picked = []
+        if only is not None:
+            picked = ["--only", only, *(f"--when={each}" for each in when)]
         command = shlex.join(["gpuflaky", "release", "--write", *picked])
         _advise(rows, removed, None if write else command, settings.registry)
     else:
@@ -329,7 +358,9 @@ def _weigh(listings: list[Listing], survey: Survey | None, settings: Settings, t
         elif survey and not hidden_by(listing.entry.test, [*survey.skipped, *survey.broken]):
             ledger.note_uncollected(listing.entry)
     # Where pytest finds no test at all, this folder may hold only the registry and the history.
-    checkout = settings.root if survey and (survey.nodeids or survey.skipped) else None
+    checkout = None
+    if survey and (survey.nodeids or survey.skipped):
+        checkout = settings.root
     return list(zip(listings, ledger.statuses(threshold, root=checkout), strict=True))
 
 

@@ -53,7 +53,9 @@ def _print_retention(folders: list[str]) -> None:
         os.chdir(folder)
         settings = project_settings()
         is_default = settings.registry == settings.root / DEFAULT_REGISTRY
-        registry = None if is_default else str(settings.registry)
+        registry = None
+        if not is_default:
+            registry = str(settings.registry)
         print(json.dumps({"days": settings.history_days, "registry": registry}))
 
 

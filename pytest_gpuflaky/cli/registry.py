@@ -151,7 +151,10 @@ def renew_command(
             renewed.append(editor.renew(entry, last_day, wanted.error))
     links = Links(settings.root, editor.registry.issue_url)
     for entry in renewed:
-        until = f"until {entry.expires}" if entry.expires else "with no last day"
+        if entry.expires:
+            until = f"until {entry.expires}"
+        else:
+            until = "with no last day"
         say(f"{entry.test} stays in {settings.registry.name} {until}")
         show_details(entry, links)
 
@@ -211,7 +214,9 @@ def _recent_signature(entry: Entry, history: Path | None) -> str:
 
 
 def _name(entry: Entry) -> str:
-    return f"{entry.test} (when {entry.when})" if str(entry.when) else entry.test
+    if str(entry.when):
+        return f"{entry.test} (when {entry.when})"
+    return entry.test
 
 
 def show_details(entry: Entry, links: Links) -> None:
@@ -290,7 +295,10 @@ def _conditions(pairs: Sequence[str]) -> dict[str, Any]:
             raise ValueError(
                 f"when: a variable can only be equal to a value, as in env.{name}=1, not {pair!r}"
             )
-        values = table.setdefault(key, {}).setdefault(name, []) if name else table.setdefault(key, [])
+        if name:
+            values = table.setdefault(key, {}).setdefault(name, [])
+        else:
+            values = table.setdefault(key, [])
         values.append(value)
     return table
 

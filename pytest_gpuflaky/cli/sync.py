@@ -93,8 +93,12 @@ def _as_data(row: Row) -> dict[str, object]:
 def _as_lines(rows: Sequence[Row]) -> Iterator[str]:
     for row in rows:
         if row.state != "open":
-            when = f" (with {row.entry.when})" if str(row.entry.when) else ""
-            issue = f" {row.issue}" if row.issue else ""
+            when = ""
+            if str(row.entry.when):
+                when = f" (with {row.entry.when})"
+            issue = ""
+            if row.issue:
+                issue = f" {row.issue}"
             test = redactor().test_id(row.entry.test)
             yield f"{test}{when}: {row.state.replace('_', ' ')}{issue}: {row.detail}"
     counts = Counter(row.state.replace("_", " ") for row in rows)

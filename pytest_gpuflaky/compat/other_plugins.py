@@ -30,7 +30,9 @@ _SHARE = 0.05
 
 def _current() -> Any:
     coverage = sys.modules.get("coverage")
-    return coverage.Coverage.current() if coverage and hasattr(coverage, "Coverage") else None
+    if coverage and hasattr(coverage, "Coverage"):
+        return coverage.Coverage.current()
+    return None
 
 
 class CoverageKeeper:
@@ -124,13 +126,17 @@ def idle_threads(config: pytest.Config) -> int:
     """With xdist installed, rerunfailures waits for workers in every run. A fork can do without it."""
     database = getattr(config, "failures_db", None)
     owners = (getattr(getattr(thread, "_target", None), "__self__", None) for thread in threading.enumerate())
-    return sum(owner is database for owner in owners) if database else 0
+    if not database:
+        return 0
+    return sum(owner is database for owner in owners)
 
 
 def shared_descriptors(config: pytest.Config) -> list[int]:
     """rerunfailures' socket, which one test process after another may use."""
     connection = getattr(getattr(config, "failures_db", None), "sock", None)
-    return [connection.fileno()] if connection else []
+    if not connection:
+        return []
+    return [connection.fileno()]
 
 
 def after_fork(config: pytest.Config) -> None:
@@ -208,7 +214,9 @@ def is_unknown(function: Callable[..., object]) -> bool:
 def unknown_hooks(config: pytest.Config, name: str) -> list[HookImpl]:
     """In the order in which they would end: wrappers last, the outermost of them last of all."""
     caller = getattr(config.hook, name, None)
-    hooks = [hook for hook in caller.get_hookimpls() if is_unknown(hook.function)] if caller else []
+    hooks = []
+    if caller:
+        hooks = [hook for hook in caller.get_hookimpls() if is_unknown(hook.function)]
     wrappers = [hook for hook in hooks if hook.wrapper or hook.hookwrapper]
     return [hook for hook in reversed(hooks) if hook not in wrappers] + wrappers
 
@@ -437,7 +445,9 @@ def keepers(config: pytest.Config) -> list[Keeper]:
 def session_deadline(config: pytest.Config) -> float:
     """When pytest-timeout ends the session, by the wall clock. 0 for never."""
     key = getattr(sys.modules.get("pytest_timeout"), "SESSION_EXPIRE_KEY", None)
-    return float(config.stash.get(key, 0)) if key else 0.0
+    if not key:
+        return 0.0
+    return float(config.stash.get(key, 0))
 
 
 def set_session_deadline(config: pytest.Config, deadline: float) -> None:
@@ -505,7 +515,10 @@ def _tell_allure(item: pytest.Item, reports: Sequence[pytest.TestReport]) -> Non
     model = sys.modules["allure_commons.model2"]
     if failure := next((report for report in reports if report.failed), None):
         crash = getattr(failure.longrepr, "reprcrash", None)
-        message = crash.message if crash else failure.longreprtext.partition("\n")[0]
+        if crash:
+            message = crash.message
+        else:
+            message = failure.longreprtext.partition("\n")[0]
         is_assertion = message.startswith(("assert", "AssertionError", "Failed"))
         result.status = model.Status.FAILED if is_assertion else model.Status.BROKEN
         result.statusDetails = model.StatusDetails(message=message, trace=failure.longreprtext)

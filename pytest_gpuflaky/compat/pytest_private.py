@@ -102,7 +102,9 @@ def read_configuration(plugin: object) -> pytest.Config:
 def junit_path(config: pytest.Config) -> Path | None:
     """The file that `--junitxml` names, if this process writes it."""
     path = getattr(_junit_writer(config), "logfile", None)
-    return Path(path) if path else None
+    if not path:
+        return None
+    return Path(path)
 
 
 def discard_junit(config: pytest.Config) -> None:
@@ -130,7 +132,11 @@ def ini_value(config: pytest.Config, key: str) -> object:
 
 def ini_table(config: pytest.Config) -> dict[str, Any]:
     """The values as typed, also of the keys that no plugin declares."""
-    table: Any = config._inicfg if hasattr(config, "_inicfg") else config.inicfg
+    table: Any
+    if hasattr(config, "_inicfg"):
+        table = config._inicfg
+    else:
+        table = config.inicfg
     return {key: value.value if PYTEST_9 else value for key, value in table.items()}
 
 
@@ -156,7 +162,9 @@ def entry_point() -> Literal["command", "host"] | None:
     ]
     for name, caller in itertools.pairwise([*names, ""]):
         if name in ("main", "_main"):
-            return "command" if caller.endswith("console_main") else "host"
+            if caller.endswith("console_main"):
+                return "command"
+            return "host"
     return None
 
 
@@ -258,7 +266,9 @@ def used_basetemp(config: pytest.Config) -> Path | None:
 
 def basetemp_lock(config: pytest.Config) -> Path | None:
     folder = used_basetemp(config)
-    return folder / ".lock" if folder else None
+    if not folder:
+        return None
+    return folder / ".lock"
 
 
 def spare_basetemp(config: pytest.Config) -> None:
@@ -285,7 +295,9 @@ def release_basetemp(config: pytest.Config, folder: Path, passed: bool) -> None:
         (folder / ".lock").unlink()
         if passed and factory._retention_policy == "failed":
             rm_rf(folder)
-        keep = 0 if factory._retention_policy == "none" else factory._retention_count
+        keep = 0
+        if factory._retention_policy != "none":
+            keep = factory._retention_count
         cleanup_numbered_dir(
             root=folder.parent, prefix="pytest-", keep=keep, consider_lock_dead_if_created_before=0
         )
@@ -436,7 +448,9 @@ def backdate(config: pytest.Config, started: float) -> None:
     reporter = config.pluginmanager.get_plugin("terminalreporter")
     for owner in (reporter, _junit_writer(config)):
         for name in ("_session_start", "suite_start", "_sessionstarttime", "suite_start_time"):
-            instant: Any = vars(owner).get(name) if owner else None
+            instant: Any = None
+            if owner:
+                instant = vars(owner).get(name)
             if isinstance(instant, float):
                 setattr(owner, name, started)
             elif instant is not None:  # pytest's frozen `Instant`.
@@ -455,13 +469,17 @@ class Console:
     @cached_property
     def _reporter(self) -> Any:
         reporter = self._config.pluginmanager.get_plugin("terminalreporter")
-        return reporter if hasattr(getattr(reporter, "_tw", None), "_current_line") else None
+        if not hasattr(getattr(reporter, "_tw", None), "_current_line"):
+            return None
+        return reporter
 
     @property
     def column(self) -> int:
         if self._muted:
             return len(self._muted[1])
-        return len(self._reporter._tw._current_line) if self._reporter else 0
+        if not self._reporter:
+            return 0
+        return len(self._reporter._tw._current_line)
 
     def mute(self) -> None:
         if self._reporter and not self._muted:

@@ -31,4 +31,6 @@ def unknown_dialect(version: str, worker_source: str) -> str | None:
     if version.startswith(("3.0.", "3.1.")):
         return f"workers can be restarted only from pytest-xdist 3.2 on, and this is {version}"
     missing = [word for word in (*_WORDS, "__channelexec__") if f'"{word}"' not in worker_source]
-    return f"the worker of pytest-xdist {version} no longer says {missing[0]}" if missing else None
+    if not missing:
+        return None
+    return f"the worker of pytest-xdist {version} no longer says {missing[0]}"

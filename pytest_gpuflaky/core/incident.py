@@ -201,7 +201,9 @@ class Incident:
         outcome = self._find_culprits()
         if isinstance(outcome, _TrialNeeded):
             has_time = seconds_of(outcome.tests) <= replays.seconds_left(is_red=True)
-            return Step("plain", "search", outcome.tests) if has_time else None
+            if not has_time:
+                return None
+            return Step("plain", "search", outcome.tests)
         self._culprits = tuple(test.position for test in outcome)
         self.test.judgement = self._judge()
         return None
@@ -226,7 +228,9 @@ class Incident:
                 breaks(culprits)
         except _TrialNeeded as needed:
             return needed
-        return culprits if all(results[culprits]) else ()
+        if not all(results[culprits]):
+            return ()
+        return culprits
 
 
 def describe_leaks(leaks: Sequence[tuple[int, int]], name_of: Callable[[int], str]) -> str:

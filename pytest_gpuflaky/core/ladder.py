@@ -169,7 +169,10 @@ def next_rung(attempts: Sequence[Attempt], policy: Policy) -> RetryRung | None:
     if has_passed(last) and (was_in_place or not failures_in_place):
         return None
     # Once it has passed alone, only its place can still say anything.
-    tries = failures_in_place if _passes_alone(attempts) else _alone(attempts)
+    if _passes_alone(attempts):
+        tries = failures_in_place
+    else:
+        tries = _alone(attempts)
     if len(tries) < policy.retries:
         return "plain"
     return None
@@ -309,7 +312,10 @@ def _weigh(attempts: Sequence[Attempt], policy: Policy) -> Judgement:
 
 def _why_unlike(attempt: Attempt) -> str:
     is_blocking = attempt.rung == "blocking"
-    retry = "The retry with blocking launches" if is_blocking else "The retry"
+    if is_blocking:
+        retry = "The retry with blocking launches"
+    else:
+        retry = "The retry"
     detail = attempt.message.partition("\n")[0].rstrip(".")
     if attempt.ending == "never_ran":
         return f"{retry} never ran the test: {detail}."

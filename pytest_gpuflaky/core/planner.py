@@ -186,7 +186,9 @@ class RunPlanner:
 
         selection = self._selection()
         position = incident.test.index if incident else self._last_position
-        path = selection[position].path if 0 <= position < len(selection) else None
+        path = None
+        if 0 <= position < len(selection):
+            path = selection[position].path
         same_module = {earlier for earlier in replays.earlier if selection[earlier].path == path}
         must_be_whole = self._wants_proof or bool(incident and incident.needs_whole_replay)
         replay = replays.plan(is_red, same_module, must_be_whole)

@@ -142,7 +142,9 @@ def _results_line(results: Iterable[RankResult], cause: RankResult) -> str:
 def _in_words(result: RankResult, cause: RankResult) -> str:
     attempt = result.attempt
     if result.state == "waiting":
-        return f"stood at {attempt.blamed.path}:{attempt.blamed.line}" if attempt.blamed else "stood still"
+        if not attempt.blamed:
+            return "stood still"
+        return f"stood at {attempt.blamed.path}:{attempt.blamed.line}"
     if result.state == "terminated":
         return "had SIGTERM from the launcher"
     if attempt.outcome != "failed":
@@ -166,5 +168,7 @@ def name_ranks(numbers: Iterable[int]) -> str:
         else:
             spans.append([number])
     words = ", ".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
-    noun = "ranks" if sum(map(len, spans)) > 1 else "rank"
+    noun = "rank"
+    if sum(map(len, spans)) > 1:
+        noun = "ranks"
     return f"{noun} {words}"

@@ -68,7 +68,10 @@ class DemoProject:
     def find_real_device(self) -> tuple[str, str] | None:
         """A framework that can really run a kernel here, and the card's name."""
         installed = [name for name in FRAMEWORKS if find_spec(name)]
-        cards = inventory(self._environ).cards if installed else ()
+        if installed:
+            cards = inventory(self._environ).cards
+        else:
+            cards = ()
         if not cards:
             return None
         return next(((name, cards[0].name) for name in installed if self._runs_a_kernel(name)), None)

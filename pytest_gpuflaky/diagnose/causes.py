@@ -70,7 +70,9 @@ class SettingSearch:
     def search(self, guilty: Series) -> None:
         changed = {setting.name: setting for seen in guilty.failed for setting in seen.changed}
         needed = tuple(changed)
-        cured = self._put_back(needed, guilty) if needed else None
+        cured = None
+        if needed:
+            cured = self._put_back(needed, guilty)
         if cured is None:
             return
         # Leaving out one at a time also finds two settings, each of which is enough to break the test.

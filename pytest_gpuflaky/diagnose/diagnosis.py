@@ -175,7 +175,9 @@ def _spread(found: Investigation) -> Spread | None:
     drawn = (s for s in found.series if s.experiment.seed is None or s is found.varied_seeds)
     drawn = (series for series in drawn if not series.experiment.fill)
     misses = sorted(seen.miss for series in drawn for seen in series.failed if seen.miss is not None)
-    return Spread(len(misses), misses[0], statistics.median(misses), misses[-1]) if misses else None
+    if not misses:
+        return None
+    return Spread(len(misses), misses[0], statistics.median(misses), misses[-1])
 
 
 def first_ranks(everything: list[Series]) -> list[tuple[int, int]]:
@@ -245,8 +247,13 @@ class Diagnoser:
         self._machine.watch()
         folders = [self._settings.history] if self._settings.history else []
         past = Past(read_history(folders, self._notes.append), self._runner.nodeid)
-        program = find_sanitizer(os.environ) if request.sanitizer else None
-        self._budget.reserved_seconds = SANITIZER_SHARE * request.budget_seconds if program else 0
+        program = None
+        if request.sanitizer:
+            program = find_sanitizer(os.environ)
+        if program:
+            self._budget.reserved_seconds = SANITIZER_SHARE * request.budget_seconds
+        else:
+            self._budget.reserved_seconds = 0
         self._found.conduct(self._orders(past))
         conclusion = conclude(self._found)
         if conclusion.witness and not request.subject.command:
@@ -254,7 +261,9 @@ class Diagnoser:
             self._budget.reserved_seconds /= 2
             self._name_kernel(conclusion.witness)
         self._budget.reserved_seconds = 0
-        checks = self._sanitize(program, conclusion) if request.sanitizer else []
+        checks = []
+        if request.sanitizer:
+            checks = self._sanitize(program, conclusion)
         return self._result(conclusion, checks, past)
 
     def close(self) -> None:

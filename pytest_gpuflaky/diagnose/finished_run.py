@@ -52,19 +52,26 @@ class ProcessEvents:
         """What pytest's own output lacks if the process did not live to print it."""
         if not (stack := self.crash_stack or self.stop_stack):
             return ""
-        who = f"Rank {self.rank.number}" if self.rank else "The process"
+        who = "The process"
+        if self.rank:
+            who = f"Rank {self.rank.number}"
         what = "crashed" if self.crash_stack else "was stopped"
         return f"{who} {what} here:\n{stack}\n{self.first(Event.TRACEBACK) or ''}"
 
     @property
     def failed_at(self) -> float:
         """When it failed, or else gave its last sign of life."""
-        last = self._crash.stat().st_mtime if self.crash_stack else self._events[-1][1]
+        if self.crash_stack:
+            last = self._crash.stat().st_mtime
+        else:
+            last = self._events[-1][1]
         return next((when for kind, when, _ in self._events if kind == Event.FAILED), last)
 
 
 def _read_stack(file: Path) -> str:
-    return file.read_text(encoding="utf-8", errors="replace") if file.exists() else ""
+    if not file.exists():
+        return ""
+    return file.read_text(encoding="utf-8", errors="replace")
 
 
 class _RankResult(NamedTuple):
@@ -141,7 +148,10 @@ class FinishedRun:
         died = self.status is None or self.status < 0
         if died:
             error = errors.classify_last_words(self.output, patterns) or error
-        said = error.message if error else last_line(self.output)
+        if error:
+            said = error.message
+        else:
+            said = last_line(self.output)
         message = f"It ended with {self._how_it_ended}" + (f": {said}" if said else "")
         return Observation("failed", "crashed" if died else "raised", message, error)
 
@@ -157,7 +167,9 @@ class FinishedRun:
             return _RankResult(seen, "never ran")
         if not events.crash_stack and (events.stop_stack or self.cut_short):
             late = self.cut_short == "deadline"
-            message = f"Still running after {self.seconds:.0f} s" if late else "Stopped by SIGTERM"
+            message = "Stopped by SIGTERM"
+            if late:
+                message = f"Still running after {self.seconds:.0f} s"
             seen = Observation("failed", "timed_out" if late else "crashed", message)
             return _RankResult(seen, "timed out" if late else "stopped while still running")
         error = errors.classify_last_words(self.output, patterns)
@@ -166,7 +178,9 @@ class FinishedRun:
 
     def _with_printed_error(self, seen: Observation, patterns: Sequence[str]) -> Observation:
         """A child process's error, and the driver's word on a kernel, are only in the output."""
-        printed = errors.classify_output(self.output, patterns) if seen.failed or seen.ended_by else None
+        printed = None
+        if seen.failed or seen.ended_by:
+            printed = errors.classify_output(self.output, patterns)
         alone = all(len(events.every(Event.START)) == 1 for events in self.processes)
         if printed and (printed.kernel or (alone and not seen.error)):
             return replace(seen, error=printed)
@@ -183,12 +197,16 @@ class FinishedRun:
         if self.cut_short:
             return "did not exit"
         # An earlier test's failure gives 1.
-        return None if self.status in (0, 1) else f"died ({self._how_it_ended})"
+        if self.status in (0, 1):
+            return None
+        return f"died ({self._how_it_ended})"
 
     @property
     def _how_it_ended(self) -> str:
         status = self.status
-        return str(signal.strsignal(-status)) if status and status < 0 else f"exit status {status}"
+        if status and status < 0:
+            return str(signal.strsignal(-status))
+        return f"exit status {status}"
 
 
 def read_events(results: Path) -> list[ProcessEvents]:

@@ -71,7 +71,10 @@ class OrderSearch:
     def _replay_until_failure(self, order: Tests) -> Series:
         replay = self._begin(order)
         while order and self._open and not replay.failures and not replay.futile:
-            limit = MAX_REPLAYS_BESIDE_A_RUINER if self._ruinous else MAX_REPLAYS
+            if self._ruinous:
+                limit = MAX_REPLAYS_BESIDE_A_RUINER
+            else:
+                limit = MAX_REPLAYS
             if replay.runs >= min(limit, self._max_runs):
                 break
             seen = replay.extend(self._run)
@@ -100,7 +103,9 @@ class OrderSearch:
             self.culprits = shrinker.smallest
         if self.culprits != replay.experiment.before:
             # The runs that chose these tests cannot also vouch for them.
-            name = "after the culprit" if len(self.culprits) == 1 else "after the culprits"
+            name = "after the culprits"
+            if len(self.culprits) == 1:
+                name = "after the culprit"
             check = self._begin(self.culprits, name)
             if not self._worse_than_alone(check):
                 self.guilty = None
@@ -115,7 +120,10 @@ class OrderSearch:
     def _worse_than_alone(self, replay: Series) -> bool:
         alone = self._alone
         while replay.failures < MIN_FAILURES or not fails_more(replay, alone, ORDER_SIGNIFICANCE):
-            limit = self._max_runs if replay.failures else min(MAX_REPLAYS, self._max_runs)
+            if replay.failures:
+                limit = self._max_runs
+            else:
+                limit = min(MAX_REPLAYS, self._max_runs)
             if replay.runs >= limit or replay.futile or alike(replay, alone):
                 return False
             passed = not replay.extend(self._run).failed
@@ -243,7 +251,9 @@ class Investigation:
     def _run_to_abort(self, experiment: Experiment) -> Observation:
         """A culprit's fault now ends the process before its victim begins."""
         seen = self._run(experiment)
-        return replace(seen, status="failed", kind="crashed") if seen.ended_by and seen.error else seen
+        if seen.ended_by and seen.error:
+            return replace(seen, status="failed", kind="crashed")
+        return seen
 
     def _compare_alone(self) -> None:
         """A seed is the likeliest cause of wrong values, and the quickest to test. For others it is last."""

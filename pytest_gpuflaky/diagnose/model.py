@@ -159,7 +159,9 @@ def contrast(modes: list[Series]) -> tuple[Series, Series] | None:
         return None
     worst = max(ranked, key=lambda series: series.rate)
     best = ranked[0]
-    return (worst, best) if fails_more(worst, best, SIGNIFICANCE / math.comb(len(ranked), 2)) else None
+    if not fails_more(worst, best, SIGNIFICANCE / math.comb(len(ranked), 2)):
+        return None
+    return (worst, best)
 
 
 def deciding_variables(modes: list[Series]) -> Variables:

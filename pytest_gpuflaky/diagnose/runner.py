@@ -319,7 +319,10 @@ class ExperimentRunner:
     def _keep_log(self, experiment: Experiment, seen: Observation, run: FinishedRun) -> str:
         """One for each way in which an experiment goes wrong."""
         # Of the dozens of seeds with which comparisons are measured, one log is enough.
-        alike = replace(experiment, seed=None) if experiment.measure else experiment
+        if experiment.measure:
+            alike = replace(experiment, seed=None)
+        else:
+            alike = experiment
         key = (alike, seen.status, seen.kind, seen.error and seen.error.name)
         if key not in self._logs:
             stacks = [events.stacks for events in run.processes]
@@ -397,7 +400,10 @@ class PytestRunner(ExperimentRunner):
         names = {id_.partition("::")[2]: id_ for id_, where in self._files.items() if where == str(file)}
         if not names:
             output = "\n".join(self.folder.output_tail().splitlines()[-LINES_SHOWN:])
-            said = f"It said:\n{self._safe(output)}" if output.strip() else "It printed nothing."
+            if output.strip():
+                said = f"It said:\n{self._safe(output)}"
+            else:
+                said = "It printed nothing."
             if self._subject.launcher:
                 said = f"Check that --launcher starts the command that follows it. {said}"
             raise InputError(f"pytest collected no test from {path}. {said}")
@@ -405,7 +411,9 @@ class PytestRunner(ExperimentRunner):
         matches = [name] if name in names else under
         if len(matches) != 1:
             offers = matches[:LINES_SHOWN] or difflib.get_close_matches(name, names, cutoff=0)
-            problem = f"names {len(matches)} tests. Choose one" if matches else "was not found. Did you mean"
+            problem = "was not found. Did you mean"
+            if matches:
+                problem = f"names {len(matches)} tests. Choose one"
             raise InputError(self._safe(f"{test} {problem}:" + "".join(f"\n  {path}::{o}" for o in offers)))
         self.nodeid = names[matches[0]]
 
@@ -426,7 +434,10 @@ class PytestRunner(ExperimentRunner):
             masked = list(map(self.folder.redactor.test_id, order))
             plan = ExperimentPlan(masked).write(self.folder.new_file("order.plan"))
             selection = [f"--experiment-plan={short_path(plan)}", *self._files_of(order)]
-        python = "python" if shutil.which("python") == sys.executable else sys.executable
+        if shutil.which("python") == sys.executable:
+            python = "python"
+        else:
+            python = sys.executable
         return self._invocation(experiment, selection, instrument, python).shell()
 
     def _invocation(
@@ -505,9 +516,14 @@ class PytestRunner(ExperimentRunner):
         )
         # Everything that a process has acted on by the time that it becomes a template.
         kind = (*files, *changes.items(), experiment.deterministic, experiment.measure)
-        timeout = self._default_timeout if plan.survey else self._timeout(experiment, instrument)
+        if plan.survey:
+            timeout = self._default_timeout
+        else:
+            timeout = self._timeout(experiment, instrument)
         started = time.monotonic()
-        group = self._templates.copy(kind, plan, experiment) if warm else None
+        group = None
+        if warm:
+            group = self._templates.copy(kind, plan, experiment)
         if group is None:
             group = self._start_cold(plan, files, experiment, instrument)
         deadline = Deadline(timeout, self._default_timeout, plan.remote and instrument is None)

@@ -90,7 +90,8 @@ def read_log(lines: Iterable[str]) -> SanitizerLog:
         text = SEVERITY.sub("", heading)
         if summary := SUMMARY.match(heading):
             log.errors = max(log.errors or 0, int(summary[1].replace(",", "")))
-            log.gap = heading if GAP.search(heading) else log.gap
+            if GAP.search(heading):
+                log.gap = heading
         elif text.startswith(API_ERROR):
             log.api_errors += 1
         elif FINDING.match(text) or any(line.startswith(("at ", "by thread")) for line in details):
@@ -234,5 +235,7 @@ def judge(tool: str, seen: Observation, logs: list[SanitizerLog]) -> Check:
     else:
         doubt = gap
     calls = sum(log.api_errors for log in logs)
-    aside = f"failed API calls are not findings; its log has {calls:,}" if calls else ""
+    aside = ""
+    if calls:
+        aside = f"failed API calls are not findings; its log has {calls:,}"
     return Check(tool, "inconclusive" if doubt else "clean", seen.status, doubt or aside)

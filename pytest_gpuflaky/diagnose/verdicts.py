@@ -127,7 +127,9 @@ def _no_evidence(found: Investigation) -> Conclusion | None:
     void = [seen for series in found.series for seen in series.void]
     if not void:
         return Conclusion("inconclusive", "No run finished.")
-    what = "was skipped" if void[0].status == "skipped" else "never ran"
+    what = "never ran"
+    if void[0].status == "skipped":
+        what = "was skipped"
     return Conclusion("inconclusive", f"The test {what}: {void[0].message}")
 
 

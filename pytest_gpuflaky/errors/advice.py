@@ -194,7 +194,10 @@ def explain(error: GpuError) -> Advice:
     if specific := SPECIFIC.get(error.code or error.name):
         return specific
     general = BY_CATEGORY[error.category]
-    kind = xid(error.name[4:]) if error.name.startswith("XID_") else NAMED.get(error.name)
+    if error.name.startswith("XID_"):
+        kind = xid(error.name[4:])
+    else:
+        kind = NAMED.get(error.name)
     if kind is None:
         return general
     return general._replace(meaning=f"{kind.description[0].upper()}{kind.description[1:]}.")

@@ -96,8 +96,13 @@ def _status_in(table: dict[int, str], prefix: str, spelling: str) -> Kind | None
     """The status with this number, less its sign, or with this name, however its words are joined."""
     letters = re.sub("[_ ]", "", spelling).upper()
     names = (name for name in table.values() if name.replace("_", "") in (letters, f"{letters}KHR"))
-    name = table.get(int(spelling), "-") if spelling.isdigit() else next(names, "-")
-    return None if name == "-" else _runtime_status((prefix + name).lower())
+    if spelling.isdigit():
+        name = table.get(int(spelling), "-")
+    else:
+        name = next(names, "-")
+    if name == "-":
+        return None
+    return _runtime_status((prefix + name).lower())
 
 
 @lru_cache
@@ -109,7 +114,9 @@ def _opencl(spelling: str) -> Kind | None:
 def _vulkan(spelling: str) -> Kind | None:
     kind = _status_in(_VULKAN, "VK_ERROR_", spelling)
     # Vulkan reports a lost device after a shader's fault or time-out too, so the card is not to blame.
-    return kind._replace(category="fault") if kind and kind.category == "hardware" else kind
+    if kind and kind.category == "hardware":
+        return kind._replace(category="fault")
+    return kind
 
 
 def _metal(status: str) -> Kind | None:
@@ -123,7 +130,9 @@ def _metal(status: str) -> Kind | None:
 
 def _runtime_status(name: str) -> Kind | None:
     """A status of HSA, Level Zero, Unified Runtime, OpenCL, Vulkan or AscendCL."""
-    default: Category = "fault" if name.startswith("hsa") else "usage"
+    default: Category = "usage"
+    if name.startswith("hsa"):
+        default = "fault"
     category = next((each for each, words in _RUNTIME_WORDS if any(map(name.count, words))), default)
     sticky = category in ("fault", "hardware")
     return Kind(name.upper(), category, "a GPU runtime's own status", sticky=sticky)

@@ -63,7 +63,10 @@ def classify(
     """
     if not isinstance(exception_or_text, BaseException):
         text = exception_or_text
-        text = text.decode(errors="replace") if isinstance(text, bytes) else str(text)
+        if isinstance(text, bytes):
+            text = text.decode(errors="replace")
+        else:
+            text = str(text)
         return root_cause(each.error for each in _read(text, patterns, mask))
     found = [
         (error, link.handled)
@@ -100,14 +103,18 @@ def find_printed(text: str, name: str, patterns: Sequence[str] = (), *, mask: Ma
     for _, match in scan(blocks_of(text), compile_patterns(patterns)):
         if match.error.name == name:
             # The message is cut from its line, which may have left half a secret that no mask would know.
-            return replace(match.error, message="") if mask(text) != text else match.error
+            if mask(text) != text:
+                return replace(match.error, message="")
+            return match.error
     return None
 
 
 def quote_output(text: str, patterns: Sequence[str] = (), *, mask: Mask = str) -> Quotation | None:
     """The GPU error that stopped one of a test's processes or its work, given what they wrote."""
     found = _read(text, patterns, mask, Output.counts)
-    return Quotation(found[0].error, *found[0].output.quote(found[0].number)) if found else None
+    if not found:
+        return None
+    return Quotation(found[0].error, *found[0].output.quote(found[0].number))
 
 
 def errors_in_output(text: str, patterns: Sequence[str] = (), *, mask: Mask = str) -> list[GpuError]:
@@ -211,7 +218,9 @@ def _links_of(exception: object) -> Iterator[_Link]:
 def _causes(exception: object) -> list[object]:
     # Ray keeps the task's exception in `cause`, and torch.compile in `inner_exception`.
     inner = [_attribute(exception, name) for name in ("__cause__", "cause", "inner_exception")]
-    arguments = [] if _is_a(exception, "AssertionError") else _items(exception, "args")
+    arguments = []
+    if not _is_a(exception, "AssertionError"):
+        arguments = _items(exception, "args")
     return [*inner, *_items(exception, "exceptions"), *arguments]
 
 
@@ -226,7 +235,10 @@ def _report(exception: object) -> str:
     if _is_a(exception, "AssertionError"):
         message = _without_comparison(message)
     kind = type(exception)
-    name = kind.__name__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__name__}"
+    if kind.__module__ == "builtins":
+        name = kind.__name__
+    else:
+        name = f"{kind.__module__}.{kind.__name__}"
     return "\n".join([f"{name}: {message}", *map(_text, _items(exception, "__notes__"))])
 
 
@@ -250,7 +262,9 @@ def _quoted_by(exception: object) -> str:
     is_beside_a_child = any(_is_a(value, "CompletedProcess", "Popen") for value in frame.f_locals.values())
     # pytest's rewriting marks the modules of tests.
     has_own_heading = "@pytest_ar" in frame.f_globals and message.partition("\n")[0].rstrip().endswith(":")
-    return message if is_beside_a_child or has_own_heading or _is_a(exception, "Failed") else ""
+    if is_beside_a_child or has_own_heading or _is_a(exception, "Failed"):
+        return message
+    return ""
 
 
 def _without_comparison(message: str) -> str:
@@ -264,7 +278,9 @@ def _without_comparison(message: str) -> str:
     if not own:
         return f"assert {comparison}"
     compares_text = comparison.startswith(("'", '"')) or comparison.endswith(("'", '"'))
-    return "" if compares_text else own[1:]
+    if compares_text:
+        return ""
+    return own[1:]
 
 
 def _is_a(value: object, *names: str) -> bool:
@@ -274,7 +290,9 @@ def _is_a(value: object, *names: str) -> bool:
 
 def _items(exception: object, name: str) -> list[object]:
     value = _attribute(exception, name)
-    return list(cast("list[object]", value)) if type(value) in (tuple, list) else []
+    if type(value) not in (tuple, list):
+        return []
+    return list(cast("list[object]", value))
 
 
 def _attribute(exception: object, name: str) -> object:
@@ -382,7 +400,9 @@ def _exceptions_in(case: str) -> str:
 def _first_check_in(case: str) -> str:
     """gtest goes on after a failed `EXPECT`, and a fault that follows is not what failed that."""
     checks = list(_GTEST_CHECK.finditer(case))
-    return case[: checks[1].start()] if len(checks) > 1 else case
+    if len(checks) > 1:
+        return case[: checks[1].start()]
+    return case
 
 
 def ends_in_own_assertion(text: str, patterns: Sequence[str]) -> bool:
@@ -401,7 +421,10 @@ def why_pass_is_hollow(first: str, retry: str) -> str:
     skipped_before, skipped = (set(re.findall(r"\[  SKIPPED \] ([^\s,]+)", text)) for text in (first, retry))
     # After a crash there is no count to compare with, and some skips are ordinary.
     all_ran = re.findall(r"(?m)^Ran (\d+) tests? in", retry)
-    allowed = _skips_in(first) if _SUMMARY.search(first) else sum(map(int, all_ran)) - 1
+    if _SUMMARY.search(first):
+        allowed = _skips_in(first)
+    else:
+        allowed = sum(map(int, all_ran)) - 1
     if (ran & skipped) - skipped_before or _skips_in(retry) > allowed >= 0:
         return "But it skipped cases that the first attempt had not."
     return ""

@@ -141,7 +141,9 @@ _ABOUT_A_GPU = r"cuda|memcpy|\bgpu(?![\w-])|nvidia|\bcu[a-z_]{4,}\(|\.cuh?\b|lau
 
 
 def _telling_number(number: str) -> Kind | None:
-    return BY_CODE.get(int(number)) if int(number) in _TELLING_NUMBERS else None
+    if int(number) not in _TELLING_NUMBERS:
+        return None
+    return BY_CODE.get(int(number))
 
 
 def _cuda_name(name: str) -> Kind | None:
@@ -172,8 +174,12 @@ def _failed_driver_check(rest: str) -> Kind | None:
 def _compared_with_zero(rest: str) -> int:
     """glog's CHECK_EQ prints both sides, as in "(700 vs. 0)"."""
     sides = re.search(r" vs\. (\d{1,3})\)", rest)
-    left = rest[: sides.start()].rpartition("(")[2] if sides else ""
-    return max(int(left), int(sides[1])) if sides and left.isdecimal() else 0
+    left = ""
+    if sides:
+        left = rest[: sides.start()].rpartition("(")[2]
+    if sides and left.isdecimal():
+        return max(int(left), int(sides[1]))
+    return 0
 
 
 def _character_pattern(character: str) -> str:

@@ -22,7 +22,10 @@ class Kind(NamedTuple):
 
     def error(self, message: str = "", detail: str = "") -> GpuError:
         """One occurrence. `detail` tells apart causes that share this kind."""
-        signature = f"{self.name}:{detail}" if detail else self.name
+        if detail:
+            signature = f"{self.name}:{detail}"
+        else:
+            signature = self.name
         return GpuError(
             self.code,
             self.name,
@@ -276,7 +279,9 @@ def kind_of_code(code: int) -> Kind:
 
 def xid(number: str) -> Kind | None:
     value = int(number)
-    category: Category = "hardware" if xids.concerns_card(value) else "fault"
+    category: Category = "fault"
+    if xids.concerns_card(value):
+        category = "hardware"
     kind = Kind(f"XID_{value}", category, xids.meaning_of(value), sticky=xids.ruins_context(value))
     return kind if value else None
 
@@ -352,9 +357,13 @@ def selects(selectors: Iterable[str], error: GpuError | None) -> bool:
 def describe_selector(selector: str) -> str:
     """As in "CUDA error 709, CUDA_ERROR_CONTEXT_IS_DESTROYED" or "any memory error"."""
     if selector in CATEGORIES:
-        return "any fault" if selector == "fault" else f"any {selector} error"
+        if selector == "fault":
+            return "any fault"
+        return f"any {selector} error"
     kind = find_kind(selector)
-    return kind.error().label if kind else selector
+    if kind:
+        return kind.error().label
+    return selector
 
 
 def suggest_selector(word: str, categories: bool = True) -> str:
@@ -364,5 +373,7 @@ def suggest_selector(word: str, categories: bool = True) -> str:
     spellings = {name.lower(): name for name in (*names, *(CATEGORIES if categories else ()))}
     if close := difflib.get_close_matches(word.lower()[:80], spellings, n=1, cutoff=0.7):
         return f"Did you mean {spellings[close[0]]}?"
-    others = f", or a category: {', '.join(CATEGORIES)}" if categories else ""
+    others = ""
+    if categories:
+        others = f", or a category: {', '.join(CATEGORIES)}"
     return f"Give a number such as 700 or a name such as cudaErrorAssert{others}."

@@ -87,7 +87,9 @@ class Rule:
         self.near = near
         self.unless = unless
         start = _LITERAL_START.match(pattern)
-        self.key = start[0].replace("\\", "") if start else ""
+        self.key = ""
+        if start:
+            self.key = start[0].replace("\\", "")
         self.has_reader = callable(meaning)
         self.reads_digits = evidence is Evidence.NUMBER or (self.has_reader and "\\d" in pattern)
 
@@ -141,7 +143,10 @@ def read_line(line: str, rules: Iterable[Rule], prefixes: Prefixes) -> LineMatch
     if mentions.is_mention(statement):
         return None
     head = len(lower) - len(mentions.body_of(searched[start:]))
-    nameless = mentions.without_names(searched[:head]) + searched[head:] if head else searched
+    if head:
+        nameless = mentions.without_names(searched[:head]) + searched[head:]
+    else:
+        nameless = searched
     hits: list[_Hit] = []
     for rule in rules:
         if rule.evidence is Evidence.GIST and any(map(_needs_no_gist, hits)):
@@ -271,7 +276,9 @@ def _message(line: str, statement: str, position: int) -> str:
     else:
         text = line[start:]
     text = text.strip()
-    return text if len(text) <= MESSAGE_LENGTH else text[: MESSAGE_LENGTH - 3] + "..."
+    if len(text) <= MESSAGE_LENGTH:
+        return text
+    return text[: MESSAGE_LENGTH - 3] + "..."
 
 
 def _detail(hit: _Hit, line: str) -> str:
@@ -282,5 +289,7 @@ def _detail(hit: _Hit, line: str) -> str:
     if hit.match.lastgroup == "detail":
         condition = re.sub(r"0x\w+|\d+| failed.*", "", hit.match["detail"])
         return f"{zlib.crc32(ascii(condition).encode()):08x}"
-    call = re.search(_CALL, line) if hit.kind.category in ("usage", "library") else None
+    call = None
+    if hit.kind.category in ("usage", "library"):
+        call = re.search(_CALL, line)
     return call[0] if call else ""

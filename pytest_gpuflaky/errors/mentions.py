@@ -164,19 +164,25 @@ _LESSONS_PER_BLOCK = 2
 def body_of(line: str) -> str:
     """The line without its time stamps and rank prefixes, but with its own indentation."""
     prefix = _PREFIX.match(line)
-    return line[prefix.end() :].removeprefix(" ") if prefix and prefix.end() else line
+    if prefix and prefix.end():
+        return line[prefix.end() :].removeprefix(" ")
+    return line
 
 
 def statement_of(line: str) -> str:
     """The line without any prefix, indentation, or the margin that pytest or an exception group adds."""
     text = body_of(line).strip()
-    return text[2:].lstrip() if text.startswith(("e  ", "| ", "> ")) else text
+    if text.startswith(("e  ", "| ", "> ")):
+        return text[2:].lstrip()
+    return text
 
 
 def exception_named(statement: str) -> str:
     """The exception's type, if this is the line of a traceback that names one."""
     found = _EXCEPTION.match(statement)
-    return found[1] if found and found[1] != "error" else ""
+    if found and found[1] != "error":
+        return found[1]
+    return ""
 
 
 def without_test_names(line: str) -> str:
@@ -223,7 +229,9 @@ def _expects_success(statement: str) -> bool:
 
 def is_quoted(before: str) -> bool:
     """Whether what follows `before` is in a string literal, other than one that a failure's report quotes."""
-    quote = re.search(_OPEN_QUOTE, before) if "'" in before or '"' in before else None
+    quote = None
+    if "'" in before or '"' in before:
+        quote = re.search(_OPEN_QUOTE, before)
     if not quote:
         return False
     lead = statement_of(before[: quote.start()])
@@ -258,7 +266,9 @@ def is_denied(after: str) -> bool:
 def calm_level(start: str) -> str:
     """The initial of "debug", "info" or "warning", if a line that starts so has that level."""
     level = re.search(_CALM_LEVEL, start[:_LONGEST_HEAD])
-    return level[level.lastindex or 0][0] if level else ""
+    if not level:
+        return ""
+    return level[level.lastindex or 0][0]
 
 
 def is_grave(line: str) -> bool:
@@ -301,7 +311,9 @@ def _without_suggestion(line: str) -> str:
 
 def with_thrown_types(text: str) -> str:
     """With the type of a GPU library's uncaught C++ exception moved to the line that has its message."""
-    return re.sub(_UNCAUGHT, r"\2 \1:", text) if "what():" in text else text
+    if "what():" in text:
+        return re.sub(_UNCAUGHT, r"\2 \1:", text)
+    return text
 
 
 class Surroundings:
@@ -370,7 +382,9 @@ class Surroundings:
         for word in words:
             breaks = (part.count("\n") for part in self._distinct_text.split(word)[:-1])
             shapes.update(map(self._distinct.__getitem__, accumulate(breaks)))
-        return list(compress(count(), map(shapes.__contains__, self._shapes))) if shapes else []
+        if not shapes:
+            return []
+        return list(compress(count(), map(shapes.__contains__, self._shapes)))
 
     def _listed_source(self) -> set[int]:
         """The source lines that Python and pytest show in a traceback."""
@@ -390,7 +404,9 @@ class Surroundings:
         """The lines in which pytest and unittest show how two values differ."""
         explained: set[int] = set()
         for start in self._having("assert ", " element "):
-            statement = "" if start in explained else statement_of(self._lines[start])
+            statement = ""
+            if start not in explained:
+                statement = statement_of(self._lines[start])
             if statement.startswith(("first differing element ", "first extra element ")):
                 explained.update((start + 1, start + 2))
             elif statement.startswith(("assert ", "assertionerror: assert ")) or " - assert" in statement:
@@ -441,7 +457,9 @@ def _exception_on(line: str) -> str:
         return ""
     statement = statement_of(line)
     failed_assert = statement.startswith("assert ") and body_of(line).startswith("e ")
-    return "assertionerror" if failed_assert else exception_named(statement)
+    if failed_assert:
+        return "assertionerror"
+    return exception_named(statement)
 
 
 class Prefixes:
@@ -477,7 +495,9 @@ class Prefixes:
 
     def remove(self, text: str) -> str:
         """From each line of a text in lower case."""
-        return self._regex.sub("\n", f"\n{text}")[1:] if self._regex else text
+        if self._regex:
+            return self._regex.sub("\n", f"\n{text}")[1:]
+        return text
 
 
 def without_names(prefix: str) -> str:
@@ -492,7 +512,9 @@ def _shape(line: str) -> str:
 def _pattern(shape: str) -> str:
     # Numbers are padded to a width, and an empty line may have lost its last space.
     pattern = re.escape(shape.removesuffix(" ")).replace("0", r" *\d+")
-    return f"{pattern}(?: |$)" if shape.endswith(" ") else pattern
+    if shape.endswith(" "):
+        return f"{pattern}(?: |$)"
+    return pattern
 
 
 def _before_landmark(line: str) -> str:
@@ -503,7 +525,9 @@ def _before_landmark(line: str) -> str:
 def _before_all(lines: list[str]) -> str:
     """The words with which every line begins, if there are enough lines to tell."""
     distinct = list(set(filter(None, lines)))
-    common = _shared_start(distinct) if len(distinct) >= _FEWEST_ALIKE else ""
+    common = ""
+    if len(distinct) >= _FEWEST_ALIKE:
+        common = _shared_start(distinct)
     head = re.split(_LANDMARK, common[: common.rfind(" ") + 1])[0]
     if re.search("^ |error|fail", head) or _says_something(f"{head}x") or is_talked_about(head):
         return ""
@@ -513,7 +537,9 @@ def _before_all(lines: list[str]) -> str:
 def _as_prefix(head: str) -> str:
     # Indentation comes in pairs of spaces, so an odd space is the prefix's.
     prefix = head.rstrip(" ") + " " * ((len(head) - len(head.rstrip(" "))) % 2)
-    return "" if _says_something(prefix) else prefix
+    if _says_something(prefix):
+        return ""
+    return prefix
 
 
 def _shared(lines: list[str]) -> Iterator[str]:

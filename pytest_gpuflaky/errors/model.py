@@ -27,7 +27,9 @@ class GpuError:
 
     @property
     def label(self) -> str:
-        return self.name if self.code is None else f"CUDA error {self.code}, {self.name}"
+        if self.code is None:
+            return self.name
+        return f"CUDA error {self.code}, {self.name}"
 
     @property
     def breaks_memory_safety(self) -> bool:

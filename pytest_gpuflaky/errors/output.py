@@ -164,7 +164,9 @@ class Output:
     def _start_of_last_words(self) -> int:
         end = next((index for index, line in enumerate(self._lines) if _STACK_DUMP in line), len(self._lines))
         spoken = [index for index in range(end) if self._lines[index]]
-        return spoken[-_LAST_LINES:][0] if spoken else 0
+        if not spoken:
+            return 0
+        return spoken[-_LAST_LINES:][0]
 
     @cached_property
     def _starts(self) -> list[int]:
@@ -185,7 +187,9 @@ class Output:
         prefix = re.split(f"(?:Original |Exception Group )?{re.escape(_TRACEBACK)}", self._lines[start])[0]
         shape = re.sub(r"\d+", "0", prefix).replace("+", "|")
         voice = _speaker(prefix)
-        heading = self._lines[start - 1] if start else ""
+        heading = ""
+        if start:
+            heading = self._lines[start - 1]
         named = re.search(_NAMED_IN_A_HEADING, heading[-200:])
         traceback = _Traceback(voice or (named and (named[1] or named[2])), heading, [start])
         room = _LAST_LINES
@@ -197,7 +201,8 @@ class Output:
             if len(traceback.message) == room or (traceback.message and _TRACEBACK in body):
                 break
             if traceback.message or not body.startswith(" "):
-                room = room if traceback.message else _lines_in_message(body)
+                if not traceback.message:
+                    room = _lines_in_message(body)
                 traceback.message.append(index)
             else:
                 traceback.frames.append(index)
@@ -239,7 +244,9 @@ def _distinction(match: LineMatch, kept_length: int) -> str:
     """What sets an error apart from those kept already. It grows coarser as they take more room."""
     if kept_length < TAIL_CHARACTERS:
         return match.error.signature
-    return match.error.name if kept_length < 4 * TAIL_CHARACTERS else match.error.category
+    if kept_length < 4 * TAIL_CHARACTERS:
+        return match.error.name
+    return match.error.category
 
 
 def _windows(blocks: Iterable[str]) -> Iterator[tuple[str, str, str]]:
@@ -265,14 +272,18 @@ def _lead_in(text: str) -> str:
 
 
 def _cut(line: str) -> str:
-    return line if len(line) <= _QUOTED_CHARACTERS else f"{line[:_QUOTED_CHARACTERS]}..."
+    if len(line) <= _QUOTED_CHARACTERS:
+        return line
+    return f"{line[:_QUOTED_CHARACTERS]}..."
 
 
 def _lines_in_message(first: str) -> int:
     """Nothing marks the end of an exception's message. Paddle and XLA name the error far into theirs."""
     if first.endswith(":"):
         return _LONGEST_MESSAGE
-    return _LAST_LINES if re.match(r"RuntimeError|OSError|Exception|\w+\.", first) else 1
+    if not re.match(r"RuntimeError|OSError|Exception|\w+\.", first):
+        return 1
+    return _LAST_LINES
 
 
 # A flood repeats one line but for its numbers, and the scanner gives all of those the same `line`.
@@ -305,4 +316,6 @@ def _speaker(line: str) -> str | None:
     found = re.search(_NAMED_IN_A_PREFIX, line[:160])
     if not found:
         return None
-    return f"rank {found['rank']}" if found["rank"] else found[found.lastindex or 0]
+    if found["rank"]:
+        return f"rank {found['rank']}"
+    return found[found.lastindex or 0]

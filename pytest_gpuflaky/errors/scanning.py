@@ -73,7 +73,9 @@ class CustomPattern:
                 "slow. Errors that only it names now count as ordinary failures. Rewrite it without a repeat "
                 "inside a repeat, such as (a+)+.\n"
             )
-        return match.start() if match else None
+        if not match:
+            return None
+        return match.start()
 
 
 def compile_patterns(lines: Iterable[str]) -> tuple[CustomPattern, ...]:
@@ -131,7 +133,9 @@ def blocks_of(text: str) -> Iterator[str]:
 
 
 def without_colour(text: str) -> str:
-    return re.sub(_COLOUR, "", text) if "\x1b" in text or "^[" in text or "␛" in text else text
+    if "\x1b" in text or "^[" in text or "␛" in text:
+        return re.sub(_COLOUR, "", text)
+    return text
 
 
 def scan(
@@ -328,7 +332,9 @@ def _with_kernel(error: GpuError, following: list[str]) -> GpuError:
             break
         symbol = frame[2] if frame else symbol
     name = _readable(symbol.strip())[:_LONGEST_KERNEL_NAME]
-    return replace(error, kernel=name, signature=f"{error.name}:{name}") if name else error
+    if name:
+        return replace(error, kernel=name, signature=f"{error.name}:{name}")
+    return error
 
 
 def _readable(symbol: str) -> str:

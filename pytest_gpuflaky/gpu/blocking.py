@@ -49,7 +49,9 @@ class BlockingWatch:
             return False
         asks = self._asks("CUDA_LAUNCH_BLOCKING")
         if not cuda_started():
-            return self._others_ask() if (asks or self._others_ask()) and mapped(HIP, ASCEND) else asks
+            if (asks or self._others_ask()) and mapped(HIP, ASCEND):
+                return self._others_ask()
+            return asks
         cards = cards_with_context()
         if self._set_when_read is None or cards - self._cards - {None} or (cards and not self._cards):
             self._set_when_read = asks

@@ -47,7 +47,9 @@ class Device:
     @property
     def label(self) -> str:
         details = ", ".join(filter(None, (self.card.name, self.card.uuid)))
-        return f"GPU {self.index} ({details})" if details else f"GPU {self.index}"
+        if details:
+            return f"GPU {self.index} ({details})"
+        return f"GPU {self.index}"
 
     @property
     def memories(self) -> dict[str, Any]:
@@ -68,7 +70,10 @@ def inventory(environ: Mapping[str, str], every_card: bool = False, wait: bool =
 
     def take(nvml: Nvml) -> Inventory:
         devices = list_devices(nvml)
-        chosen = devices if every_card else visible_devices(devices, environ)
+        if every_card:
+            chosen = devices
+        else:
+            chosen = visible_devices(devices, environ)
         return Inventory(tuple(device.card for device in chosen if device.card.uuid), *versions(nvml))
 
     try:
@@ -173,12 +178,16 @@ def _in_cuda_order(devices: Sequence[Device], environ: Mapping[str, str]) -> lis
 
 def _resolve(identifier: str, ordered: Sequence[Device]) -> Device | None:
     if identifier.isdecimal():
-        return ordered[int(identifier)] if int(identifier) < len(ordered) else None
+        if int(identifier) < len(ordered):
+            return ordered[int(identifier)]
+        return None
     matches = [device for device in ordered if device.answers_to(identifier)]
     if not matches:
         # A lost card no longer tells its UUID, so it is the one that nothing else accounts for.
         matches = [device for device in ordered if device.lost and not device.card.uuid][:1]
-    return matches[0] if len(matches) == 1 else None
+    if len(matches) != 1:
+        return None
+    return matches[0]
 
 
 def _digits(identifier: str) -> str:
@@ -233,8 +242,12 @@ def look_in_new_process(environ: Mapping[str, str], with_context: bool = False) 
     ) as child:
         with contextlib.suppress(subprocess.TimeoutExpired):
             words = child.communicate(timeout=_ANSWER_SECONDS)[0].split()
-            sight = VisibleCards(*map(int, words[-3:])) if child.returncode == 0 else None
-            return None if sight and sight.code == _STUB_LIBRARY else sight
+            sight = None
+            if child.returncode == 0:
+                sight = VisibleCards(*map(int, words[-3:]))
+            if sight and sight.code == _STUB_LIBRARY:
+                return None
+            return sight
         child.kill()
     return VisibleCards(0, 0, 0)
 
@@ -258,7 +271,9 @@ class CardCensus:
         self._had = had
         self._environ = dict(os.environ)
         # What was skipped for want of a card stays skipped, even if the card has come back since.
-        self._count = seen if had_in_collection and (seen := cards_seen()) < had_in_collection else None
+        self._count = None
+        if had_in_collection and (seen := cards_seen()) < had_in_collection:
+            self._count = seen
 
     def why_fewer(self) -> str:
         if self._count is None and self._had and cards_seen() < self._had:
@@ -266,5 +281,7 @@ class CardCensus:
             self._count = sight.cards if sight else self._had
         if self._count is None or self._count >= self._had:
             return ""
-        had = "1 GPU" if self._had == 1 else f"{self._had} GPUs"
+        had = "1 GPU"
+        if self._had != 1:
+            had = f"{self._had} GPUs"
         return f"After a restart, CUDA shows {self._count} of the {had} that the run began with."

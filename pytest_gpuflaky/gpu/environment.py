@@ -157,7 +157,8 @@ def commit_and_branch(root: Path, environ: Mapping[str, str]) -> tuple[str | Non
         head, checked_out = _read_head(root)
     except (OSError, UnicodeError):
         head = checked_out = None
-    head = head if _is_commit(head) else None
+    if not _is_commit(head):
+        head = None
     announced = next(filter(_is_commit, map(environ.get, _COMMIT_VARIABLES)), None)
     commit = head or announced
     branch = checked_out or next(filter(None, map(environ.get, _BRANCH_VARIABLES)), None)
@@ -277,7 +278,9 @@ def ci_job_url(environ: Mapping[str, str]) -> str | None:
             continue
         if url.startswith(("https://", "http://")):
             shard = "/".join(quote(values[name], safe="") for name in shard_variables if name in values)
-            return f"{url}#{shard}" if shard else url
+            if shard:
+                return f"{url}#{shard}"
+            return url
     return None
 
 
@@ -315,7 +318,9 @@ def _resolve(git: Path, reference: str) -> str | None:
     if not (git / "packed-refs").exists():
         return None
     before, found, _ = f"{_text(git / 'packed-refs')}\n".partition(f" {reference}\n")
-    return before.rpartition("\n")[2] if found else None
+    if not found:
+        return None
+    return before.rpartition("\n")[2]
 
 
 def _git(folder: Path, *arguments: str) -> str | None:

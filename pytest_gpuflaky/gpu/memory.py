@@ -298,7 +298,9 @@ class Shortage(NamedTuple):
         card = min(known, key=lambda card: card.free_bytes)
         requested = requested_bytes(message)
         room = _room_in_full_pool(message, requested or 0, None if in_child else card.xla_pool)
-        own_cache = None if in_child else _size_in(message, _OWN_CACHE)
+        own_cache = None
+        if not in_child:
+            own_cache = _size_in(message, _OWN_CACHE)
         return cls(card, requested, room, own_cache or 0, in_child)
 
     @property
@@ -315,7 +317,10 @@ class Shortage(NamedTuple):
 
     def is_explained_by(self, held_bytes: int) -> bool:
         """Whether the allocation would have fitted with that much more room."""
-        free = self.card.free_bytes if self.room_in_pool_bytes is None else self.room_in_pool_bytes
+        if self.room_in_pool_bytes is None:
+            free = self.card.free_bytes
+        else:
+            free = self.room_in_pool_bytes
         if self.requested_bytes is not None and self.requested_bytes > free:
             # A test that fills the card by itself ends on a small request, which any trifle would explain.
             return held_bytes >= max(self.requested_bytes - free, self.card.total_bytes // 100)
@@ -334,7 +339,9 @@ def _room_in_full_pool(message: str, requested: int, xla_pool: Pool | None) -> i
     in_use = _size_in(message, *_IN_USE)
     if limit is not None and in_use is not None:
         held = in_use + (_size_in(message, _OWN_CACHE) or 0)
-        return max(0, limit - held) if held + requested > limit else None
+        if held + requested > limit:
+            return max(0, limit - held)
+        return None
     if xla_pool and xla_pool.limit_bytes and _XLA_POOL_IS_FULL in message:
         room = xla_pool.limit_bytes - xla_pool.live_bytes
         # A pool that has all it may ever have asks nothing more of the card.
@@ -427,7 +434,10 @@ def find_culprits(
         rest.release(live.total + cached.total + rest.total - sum(filter(None, amounts.values())))
 
     # A child's pool has a limit of its own, in which nothing of this process lies.
-    steps = [] if shortage.is_capped and shortage.in_child else live.steps
+    if shortage.is_capped and shortage.in_child:
+        steps = []
+    else:
+        steps = live.steps
     if not shortage.is_capped and (children or not card.has_uncounted_pool):
         steps += rest.steps
     culprits = explaining(_by_test(series, steps), shortage)

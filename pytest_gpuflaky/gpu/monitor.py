@@ -127,7 +127,10 @@ class MachineMonitor:
         amounts = [f"{name} kept {gibibytes(self._starvers[name])}" for name in largest]
         if len(self._starvers) > _MOST_NAMED:
             amounts.append(f"{len(self._starvers) - _MOST_NAMED} more kept less")
-        skipped = nodeid if len(self._starved) == 1 else f"{len(self._starved)} tests, such as {nodeid},"
+        if len(self._starved) == 1:
+            skipped = nodeid
+        else:
+            skipped = f"{len(self._starved)} tests, such as {nodeid},"
         if self._starvation in self._notices:
             self._notices.remove(self._starvation)
         self._starvation = Notice(
@@ -204,7 +207,9 @@ class CardMemory(NamedTuple):
         holders = self.holders or ()
         amounts = [holder.memory_bytes for holder in holders if holder.pid in pids]
         pids_are_local = bool(amounts) or any(holder.is_local for holder in holders)
-        return sum(filter(None, amounts)) if pids_are_local and None not in amounts else None
+        if pids_are_local and None not in amounts:
+            return sum(filter(None, amounts))
+        return None
 
     def is_much(self, amount: int | None) -> bool:
         return (amount or 0) > LEAST_SHARE * (self.total_bytes or 0)
@@ -266,7 +271,9 @@ class HealthMonitor:
 
     def memory_at_start(self) -> tuple[CardMemory, ...]:
         """Empty if NVML started late, when the tests may already have taken some."""
-        return self._watch.memory_at_start if self._watch and not self._started_late else ()
+        if self._watch and not self._started_late:
+            return self._watch.memory_at_start
+        return ()
 
     def lost(self) -> str | None:
         """A sentence, if a card of this run is gone. Xids bear no time, so each call also dates new ones."""
@@ -397,7 +404,9 @@ class _Watch:
         memory = self._nvml.ask("nvmlDeviceGetMemoryInfo", handle)
         holders = read_holders(self._nvml, handle)
         taken = is_taken(self._nvml.ask("nvmlDeviceGetComputeMode", handle), holders or ())
-        used = memory.total - memory.free if memory else None
+        used = None
+        if memory:
+            used = memory.total - memory.free
         total = memory.total if memory else None
         return CardMemory(uuid, label, used, total, None if holders is None else tuple(holders), taken)
 
@@ -407,17 +416,24 @@ def _describe_memory(card: CardMemory, own_pids: Collection[int]) -> str | None:
     if card.used_bytes is not None and card.total_bytes:
         clauses.append(f"had {gibibytes(card.used_bytes)} of {gibibytes(card.total_bytes)} in use")
     if others := [holder for holder in card.holders or () if holder.pid not in own_pids]:
-        more = f" and {len(others) - _MOST_HOLDERS} more" if len(others) > _MOST_HOLDERS else ""
+        if len(others) > _MOST_HOLDERS:
+            more = f" and {len(others) - _MOST_HOLDERS} more"
+        else:
+            more = ""
         clauses.append(f"was shared with {', '.join(map(str, others[:_MOST_HOLDERS]))}{more}")
     elif card.holders is not None and card.is_much(card.unlisted_bytes):
         clauses.append("listed no other process, though it leaves out those of other containers")
     elif card.holders is not None:
         clauses.append("listed no other process")
-    return f"After the failure, {card.label} {', and '.join(clauses)}." if clauses else None
+    if not clauses:
+        return None
+    return f"After the failure, {card.label} {', and '.join(clauses)}."
 
 
 def _growth(before: int | None, now: int | None) -> int:
-    return 0 if before is None or now is None else max(0, now - before)
+    if before is None or now is None:
+        return 0
+    return max(0, now - before)
 
 
 def _address(handle: Any) -> int | None:

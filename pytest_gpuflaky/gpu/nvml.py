@@ -48,7 +48,9 @@ class Nvml:
             answer = getattr(self.api, function)(*arguments)
         except (self.api.NVMLError, AttributeError, UnicodeError):
             return None
-        return answer.decode(errors="replace") if isinstance(answer, bytes) else answer
+        if isinstance(answer, bytes):
+            return answer.decode(errors="replace")
+        return answer
 
     def says_lost(self, function: str, *arguments: object) -> bool:
         try:
@@ -149,8 +151,12 @@ class Holder(NamedTuple):
     """Whether a process here has that pid and uses CUDA. In a container, NVML may list the host's pids."""
 
     def __str__(self) -> str:
-        name = f" ({self.name})" if self.name else ""
-        amount = "" if self.memory_bytes is None else f" with {gibibytes(self.memory_bytes)}"
+        name = ""
+        if self.name:
+            name = f" ({self.name})"
+        amount = ""
+        if self.memory_bytes is not None:
+            amount = f" with {gibibytes(self.memory_bytes)}"
         return f"pid {self.pid}{name}{amount}"
 
 
@@ -183,7 +189,9 @@ def gibibytes(count: int) -> str:
 def _program(nvml: Nvml, pid: int) -> str | None:
     """Only the program's name: a process can put its arguments, secrets and all, into its title."""
     words = (nvml.ask("nvmlSystemGetProcessName", pid) or "").split()
-    return os.path.basename(words[0]) if words else None
+    if not words:
+        return None
+    return os.path.basename(words[0])
 
 
 def _uses_cuda(pid: int) -> bool:

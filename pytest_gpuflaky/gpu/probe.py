@@ -109,7 +109,9 @@ if sys.platform == "win32":
         find = WinDLL("kernel32").GetModuleHandleW
         find.restype = c_void_p
         handle = find("nvcuda.dll")
-        return WinDLL("nvcuda.dll", handle=handle) if handle else None
+        if not handle:
+            return None
+        return WinDLL("nvcuda.dll", handle=handle)
 
 else:
 
@@ -161,7 +163,9 @@ def cuda_started() -> bool:
 def cards_with_context() -> set[int | None]:
     """CUDA's numbers for them. None stands for a current context that can no longer name its card."""
     cuda = loaded_cuda_driver()
-    return _Contexts(cuda, _Patience()).cards_with_context() if cuda and _can_be_probed(cuda) else set()
+    if cuda and _can_be_probed(cuda):
+        return _Contexts(cuda, _Patience()).cards_with_context()
+    return set()
 
 
 class ContextProbe:
@@ -223,12 +227,16 @@ class ContextProbe:
     def cards_in_use(self) -> tuple[str, ...]:
         """The cards on which this process has, or at an earlier check had, a context."""
         contexts = self._contexts or self._find_driver()
-        return contexts.cards() if contexts else ()
+        if not contexts:
+            return ()
+        return contexts.cards()
 
     def read_memory(self, add_pools: Callable[[CardUsage, int], CardUsage]) -> tuple[CardUsage, ...]:
         """For the cards with a working context. `add_pools` gets each one's number while that is current."""
         contexts = self._contexts or self._find_driver()
-        return contexts.read_memory(add_pools) if contexts else ()
+        if not contexts:
+            return ()
+        return contexts.read_memory(add_pools)
 
     def _find_driver(self) -> "_Contexts | None":
         if self._count_loads:
@@ -321,7 +329,9 @@ class _Contexts:
             return None
         if not self._is_active(0):
             return self._check_current(known)
-        return None if code in _NO_EVIDENCE else self._ruin(code, 0)
+        if code in _NO_EVIDENCE:
+            return None
+        return self._ruin(code, 0)
 
     def _check_all(self) -> Ruin | None:
         if not self._devices:
@@ -329,7 +339,9 @@ class _Contexts:
                 return None
             self._devices = range(self._number.value)
         devices = self._devices
-        current = None if self._get_current(self._to_context) else self._context.value
+        current = None
+        if not self._get_current(self._to_context):
+            current = self._context.value
         current_is_primary = False
         for device in devices:
             if current and self._primaries.get(device) == current:
@@ -346,9 +358,13 @@ class _Contexts:
                 later = [card for card in devices[device + 1 :] if self._is_active(card)]
                 self._used.update(later)
                 alone = code == _DESTROYED or not (later or (current and current == self._created))
-                return self._ruin(code, device) if alone else Ruin(code, None)
+                if alone:
+                    return self._ruin(code, device)
+                return Ruin(code, None)
             current_is_primary |= self._primaries.get(device) == current
-        return self._check_current(current) if current and not current_is_primary else None
+        if current and not current_is_primary:
+            return self._check_current(current)
+        return None
 
     def cards(self) -> tuple[str, ...]:
         self.cards_with_context()
@@ -379,7 +395,9 @@ class _Contexts:
         return tuple(found)
 
     def _count_cards(self) -> int:
-        return 0 if self._cuda.cuDeviceGetCount(self._to_number) else self._number.value
+        if self._cuda.cuDeviceGetCount(self._to_number):
+            return 0
+        return self._number.value
 
     def _is_active(self, device: int) -> bool:
         failed = self._cuda.cuDevicePrimaryCtxGetState(device, self._to_flags, self._to_number)
@@ -425,7 +443,9 @@ class _Contexts:
 
     def _wait_for_default_stream(self) -> int:
         code: int = self._query_default_stream()
-        return self._patience.wait(self._query_default_stream) if code == _NOT_READY else code
+        if code == _NOT_READY:
+            return self._patience.wait(self._query_default_stream)
+        return code
 
     def _wait_for_every_stream(self) -> int:
         """Like synchronising, this invalidates any capture in the context. Unlike it, it can give up."""
@@ -464,7 +484,9 @@ class _Contexts:
         if code == _DESTROYED:
             return self._destroyed or self._judge_destroyed(current, device)
         self._created = current
-        return None if code in _NO_EVIDENCE else self._ruin(code, device)
+        if code in _NO_EVIDENCE:
+            return None
+        return self._ruin(code, device)
 
     def _judge_destroyed(self, current: int, device: int | None) -> Ruin | None:
         """709 also follows a primary context's orderly release or reset, which harms nobody."""

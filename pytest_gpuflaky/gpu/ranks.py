@@ -52,7 +52,9 @@ def current_rank(environ: Mapping[str, str]) -> Rank | None:
 
 def _number(environ: Mapping[str, str], name: str) -> int | None:
     text = environ.get(name, "").strip()
-    return int(text) if text.isdecimal() and len(text) <= 10 else None
+    if text.isdecimal() and len(text) <= 10:
+        return int(text)
+    return None
 
 
 def _is_alone_in_slurm_job(environ: Mapping[str, str]) -> bool:

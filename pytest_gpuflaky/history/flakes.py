@@ -265,7 +265,9 @@ class FlakeTally:
             self._failed_later[test.nodeid] |= 1 << number
         repeated = any(attempt.outcome == "passed" and attempt.rung == "first" for attempt in test.attempts)
         # A test can be both `flaky` and failed: its verdict was refuted, or its fault broke memory safety.
-        proof: Proof | None = "retry" if repeated or test.verdict == "flaky" else None
+        proof: Proof | None = None
+        if repeated or test.verdict == "flaky":
+            proof = "retry"
         if not proof and test.outcome == "failed" and record.failures:
             return  # It is among those, and has been noted.
         failures = [attempt for attempt in test.attempts if attempt.outcome == "failed"]
@@ -345,7 +347,9 @@ class FlakeTally:
             for proof in filter(evidence.__getitem__, evidence):
                 proven[proof] |= evidence[proof]
                 ways[signature] = way
-        return self._describe(nodeid, ways, proven, passed, counts) if ways else None
+        if not ways:
+            return None
+        return self._describe(nodeid, ways, proven, passed, counts)
 
     def _on_one_commit(self, failed: int, passed: int) -> int:
         """The failures that have a pass of the same code beside them."""
@@ -383,7 +387,9 @@ class FlakeTally:
             if start >= mended:
                 needed += 1
                 mended = end
-        return _union(spell for _, _, spell in spells) if needed >= FLIPS else 0
+        if needed >= FLIPS:
+            return _union(spell for _, _, spell in spells)
+        return 0
 
     def _describe(
         self,
@@ -471,7 +477,9 @@ def model_of(environment: Environment) -> str:
 
 def is_default_branch(branch: str | None, default: str | None) -> bool:
     name = (branch or "").removeprefix("origin/")  # As Jenkins spells it.
-    return name == default if default else name in USUAL_DEFAULT_BRANCHES
+    if default:
+        return name == default
+    return name in USUAL_DEFAULT_BRANCHES
 
 
 def is_far_larger(miss: float | None, usual: float, bound: float | None) -> bool:
@@ -482,7 +490,9 @@ def is_far_larger(miss: float | None, usual: float, bound: float | None) -> bool
 def _explaining(by_model: dict[str, Rate], whole: Rate) -> str | None:
     model, rate = max(by_model.items(), key=lambda pair: pair[1].failures)
     alone = model and rate.failures == whole.failures > 1
-    return model if alone and excess_p_value(*rate, 0, whole.runs - rate.runs) < 0.05 else None
+    if alone and excess_p_value(*rate, 0, whole.runs - rate.runs) < 0.05:
+        return model
+    return None
 
 
 def _minor(version: str) -> str:

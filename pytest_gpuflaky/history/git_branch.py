@@ -209,7 +209,9 @@ class Branch:
             self.tip = self.git("rev-parse", "refs/tip")
         self.records = {}
         self.others = {}
-        listing = self.git("ls-tree", "-r", "-z", "--full-tree", self.tip) if self.tip else ""
+        listing = ""
+        if self.tip:
+            listing = self.git("ls-tree", "-r", "-z", "--full-tree", self.tip)
         for mode, object_id, path in re.findall(r"(\d+) \w+ (\w+)\t([^\0]*)\0", listing):
             name = path.rpartition("/")[2]
             if mode.startswith("100") and _is_record_name(name) and name not in self.records:
@@ -278,7 +280,9 @@ class Branch:
         self.git("read-tree", "--empty")
         self.git("update-index", "-z", "--index-info", stdin=entries)
         tree = self.git("write-tree", "--missing-ok")
-        parent = ["-p", self.tip] if self.tip and keep_parent else []
+        parent = []
+        if self.tip and keep_parent:
+            parent = ["-p", self.tip]
         commit = self.git("commit-tree", tree, *parent, "-m", "Update the run records [skip ci]")
         lease = f"--force-with-lease={self._reference}:{self.tip}"
         self.git("push", "--quiet", "--no-follow-tags", lease, "history", f"{commit}:{self._reference}")
@@ -360,7 +364,9 @@ class Branch:
         return [(key, value if has_value else "true") for key, has_value, value in entries]
 
     def _fetch(self, *arguments: str, stdin: str = "", negotiate: bool = True) -> None:
-        how = [] if negotiate else ["-c", "fetch.negotiationAlgorithm=noop"]
+        how = []
+        if not negotiate:
+            how = ["-c", "fetch.negotiationAlgorithm=noop"]
         options = ["--quiet", "--no-tags", "--no-recurse-submodules", "--filter=blob:none"]
         self.git(*how, "fetch", *options, "history", *arguments, stdin=stdin)
 

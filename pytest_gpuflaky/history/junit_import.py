@@ -194,7 +194,9 @@ def _start_of(suite: Element) -> datetime | None:
 def _cases_of(suite: Element, writer: Writer, ids: "_Ids") -> Iterator[Case]:
     elements = [element for element in suite.findall("testcase") if element.get("name")]
     # Bazel describes a whole target as one case, with its log in the suite.
-    suite_output = _output_of(suite) if len(elements) == 1 else ""
+    suite_output = ""
+    if len(elements) == 1:
+        suite_output = _output_of(suite)
     cases = [_case(element, ids.of(element, suite), suite_output) for element in elements]
     for case, element in zip(cases, elements, strict=True):
         if case.failures:
@@ -265,7 +267,9 @@ def _seconds(element: Element) -> float:
         seconds = float(element.get("time", "0"))
     except ValueError:
         return 0.0
-    return seconds if 0 <= seconds < math.inf else 0.0
+    if 0 <= seconds < math.inf:
+        return seconds
+    return 0.0
 
 
 class _Ids:
@@ -407,7 +411,9 @@ def _set_aside_ruined(file: JUnitFile, errors: dict[FailureText, GpuError | None
         return []
     by_error: dict[str, list[Case]] = {}
     for case in file.cases:
-        error = errors[case.failures[0]] if case.result == "failed" else None
+        error = None
+        if case.result == "failed":
+            error = errors[case.failures[0]]
         if error and error.sticky:
             by_error.setdefault(error.name, []).append(case)
     notices = []
@@ -490,7 +496,9 @@ def _attempt(text: FailureText, error: GpuError | None, in_full: bool) -> Attemp
     # Mask first: a secret that has been cut in two may no longer be recognised.
     mask = redactor().text
     message = _GTEST_PLACE.sub("", text.message) or (error.message if error else "")
-    traceback = (text.details or text.output) if in_full else ""
+    traceback = ""
+    if in_full:
+        traceback = text.details or text.output
     return Attempt(
         "failed",
         launch_blocking=False,
@@ -507,7 +515,9 @@ def _describe(case: Case, first: Attempt) -> Failure:
         kind = "gpu"
         signature = first.error.signature or first.error.name
     else:
-        kind = "mismatch" if _COMPARISON.search(first.message) else "other"
+        kind = "other"
+        if _COMPARISON.search(first.message):
+            kind = "mismatch"
         signature = text_signature(first.message) or "Failed"
     return Failure(case.nodeid, signature, kind=kind, message=first.message, traceback=first.traceback)
 

@@ -134,7 +134,9 @@ def with_standings(record: RunRecord, tally: FlakeTally, share_read: float = 1) 
     failures = []
     for failure in record.failures:
         test = tests.get(failure.nodeid)
-        bound = test.quarantine.max_miss if test and test.quarantine else None
+        bound = None
+        if test and test.quarantine:
+            bound = test.quarantine.max_miss
         standing, grounds = _judge(failure, test, bound, record, tally, share_read)
         failures.append(replace(failure, standing=standing, grounds=grounds))
     if not tally.default_branch_runs() and all(failure.standing == "new" for failure in failures):
@@ -144,7 +146,9 @@ def with_standings(record: RunRecord, tally: FlakeTally, share_read: float = 1) 
 
 
 def _with_earlier_flakes(test: TestRecord, tally: FlakeTally) -> TestRecord:
-    flake = tally.flake(test.nodeid) if test.verdict else None
+    flake = None
+    if test.verdict:
+        flake = tally.flake(test.nodeid)
     errors = {attempt.error.signature or attempt.error.name for attempt in test.attempts if attempt.error}
     if flake is None or errors.isdisjoint(flake.signatures):
         return test
@@ -167,7 +171,10 @@ def _judge(
     doubt = flake and _unlike(failure, test, bound, flake, machine, share_read)
     never_starts_well = flake is not None and flake.first_attempts_failed >= EVERY_RUN
     if streak and (doubt or not flake or never_starts_well or not _is_bad_luck(streak, flake)):
-        runs = "run" if streak == 1 else f"{streak:,} runs"
+        if streak == 1:
+            runs = "run"
+        else:
+            runs = f"{streak:,} runs"
         return "failing-on-main", f"it failed this way in the default branch's last {runs}"
     if test and whose_fault(test) == "machine":
         return "new", "but the machine is at fault"
@@ -207,7 +214,9 @@ def _unlike(
     if flake.model and machine.model in flake.spared_models:
         return f"so far only on {flake.model}"
     # Not the largest: a short regression on the default branch looks like one more flip.
-    usual = statistics.median_low(flake.misses) if flake.misses else None
+    usual = None
+    if flake.misses:
+        usual = statistics.median_low(flake.misses)
     if usual and is_far_larger(failure.miss, usual, bound):
         return f"it usually misses by only {usual:.3g} times the tolerance"
     # The part of a large history that is read is rich in failures.
@@ -233,10 +242,16 @@ def _worth_reading(files: list[Path], nodeids: set[str]) -> list[Path]:
     failures_seen: dict[bytes, int] = defaultdict(int)
     skimmed = 0
     for number in reversed(range(len(files))):
-        size, details = skim_record(files[number]) if skimmed < READ_BYTES // 2 else (READ_BYTES, b"")
+        if skimmed < READ_BYTES // 2:
+            size, details = skim_record(files[number])
+        else:
+            size, details = (READ_BYTES, b"")
         costs[number] = size + DETAIL_COST * len(details)
         skimmed += len(details)
-        commits[number] = found[1] if (found := _COMMIT.search(details)) else str(number).encode()
+        if found := _COMMIT.search(details):
+            commits[number] = found[1]
+        else:
+            commits[number] = str(number).encode()
         for nodeid in wanted.intersection(re.findall(rb'"nodeid":("[^"\\]*(?:\\.[^"\\]*)*")', details)):
             failures_seen[nodeid] += 1
             by_commit[commits[number]] = min(

@@ -192,7 +192,9 @@ class EventWriter:
     """
 
     def __init__(self, plan: ExperimentPlan) -> None:
-        self._folder = Path(plan.results, f"{socket.gethostname()}-{os.getpid()}") if plan.results else None
+        self._folder = None
+        if plan.results:
+            self._folder = Path(plan.results, f"{socket.gethostname()}-{os.getpid()}")
         self._remote = plan.remote
         self._journals: dict[Path, JournalWriter] = {}
         self.write(Event.HELLO, current_rank(os.environ))

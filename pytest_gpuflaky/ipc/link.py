@@ -158,7 +158,9 @@ class Listener:
             return None
         descriptor, _ = self._socket._accept()  # type: ignore[attr-defined]
         link = Link(_Socket(fileno=descriptor))
-        return None if self._greeting(link) is None else link
+        if self._greeting(link) is None:
+            return None
+        return link
 
     def _greeting(self, link: Link) -> tuple[Any, ...] | None:
         try:

@@ -211,7 +211,9 @@ class Job:
     def role(self) -> Role:
         if self.task is None:
             return Role.FIRST
-        return Role.RETRY if isinstance(self.task, Retry) else Role.SUCCESSOR
+        if isinstance(self.task, Retry):
+            return Role.RETRY
+        return Role.SUCCESSOR
 
     @property
     def blocking(self) -> bool:

@@ -183,9 +183,13 @@ def _setter(name: ast.AST, mentions: Mentions, source: PythonSource) -> ast.expr
             case ast.AugAssign(target=mapping) if is_environ(mapping):
                 return mapping
             case ast.Call(func=ast.Attribute(attr="update" | "setdefault", value=mapping)):
-                return parent if is_environ(mapping) else None
+                if not is_environ(mapping):
+                    return None
+                return parent
             case ast.Call(func=ast.Attribute(attr="dict" | "setitem"), args=[mapping, *_]):
-                return parent if is_environ(mapping) else None
+                if not is_environ(mapping):
+                    return None
+                return parent
             case ast.Call(func=function, args=[first, *_]) if last_name(function) in ("putenv", "setenv"):
                 return parent if first is child else None
             case ast.Call(func=function) if last_name(function) != "dict":

@@ -98,8 +98,13 @@ def hard_wired_devices(source: PythonSource, device_module: str | None) -> Itera
             rule, subject = verdict
             if rule is not Rule.STRICT and guards.cover(node):
                 rule = Rule.STRICT
-            advice = f"use {device_module} instead" if device_module else _ADVICE[rule]
-            kind = "backend" if _BACKEND.search(subject) else "device"
+            if device_module:
+                advice = f"use {device_module} instead"
+            else:
+                advice = _ADVICE[rule]
+            kind = "device"
+            if _BACKEND.search(subject):
+                kind = "backend"
             yield Hit(rule, node, f"`{subject}` hard-wires the {kind}; {advice}")
 
 
@@ -118,7 +123,9 @@ class _Judge:
             return self.judge_string(node)
         if isinstance(node, ast.Import | ast.ImportFrom):
             return _judge_import(node)
-        return self.judge_name(node) if isinstance(node, ast.Attribute | ast.Name) else None
+        if not isinstance(node, ast.Attribute | ast.Name):
+            return None
+        return self.judge_name(node)
 
     def judge_name(self, node: ast.Attribute | ast.Name) -> tuple[Rule, str] | None:
         parent = self.parents[node]
@@ -135,7 +142,9 @@ class _Judge:
             return None
         if node.attr == "cuda":
             called = isinstance(parent, ast.Call) and parent.func is node
-            return (Rule.CUDA_METHOD, ".cuda()") if called else (Rule.STRICT, name.lstrip("?"))
+            if called:
+                return (Rule.CUDA_METHOD, ".cuda()")
+            return (Rule.STRICT, name.lstrip("?"))
         if name.endswith("Backend.NCCL"):
             is_backend = self.destinations.is_used_as(node, BACKEND)
             rule = Rule.NCCL_BACKEND if is_backend else Rule.STRICT
@@ -146,7 +155,10 @@ class _Judge:
         is_text = isinstance(node, ast.JoinedStr) or isinstance(node.value, str)
         if not is_text or isinstance(self.parents[node], ast.JoinedStr | ast.Expr):
             return None
-        parts = node.values if isinstance(node, ast.JoinedStr) else [node]
+        if isinstance(node, ast.JoinedStr):
+            parts = node.values
+        else:
+            parts = [node]
         text = "".join(str(part.value) if isinstance(part, ast.Constant) else "{}" for part in parts)
         if _DEVICE.fullmatch(text):
             used = self.destinations.is_used_as(node, DEVICE, certain=":" in text)
@@ -154,8 +166,12 @@ class _Judge:
         if _BACKEND.fullmatch(text):
             if self.destinations.is_used_as(node, BACKEND, certain=":" in text):
                 return Rule.NCCL_BACKEND, ast.unparse(node)
-            return None if text == "NCCL" else (Rule.STRICT, ast.unparse(node))
-        return (Rule.STRICT, ast.unparse(node)) if _DOTTED_PATH.fullmatch(text) else None
+            if text == "NCCL":
+                return None
+            return (Rule.STRICT, ast.unparse(node))
+        if not _DOTTED_PATH.fullmatch(text):
+            return None
+        return (Rule.STRICT, ast.unparse(node))
 
     def is_shadowed(self, name: ast.Name) -> bool:
         node: ast.AST = name
@@ -177,7 +193,9 @@ class _Judge:
 
 
 def _judge_import(node: ast.Import | ast.ImportFrom) -> tuple[Rule, str] | None:
-    prefix = f"{node.module or ''}." if isinstance(node, ast.ImportFrom) else ""
+    prefix = ""
+    if isinstance(node, ast.ImportFrom):
+        prefix = f"{node.module or ''}."
     for name in (prefix + alias.name for alias in node.names):
         if name == "torch.cuda.*":
             # What it brings in cannot be traced from here.
@@ -228,7 +246,9 @@ class Destinations:
                 return True
             if _passes_on(child, parent):
                 continue
-            called = last_name(parent.func) if isinstance(parent, ast.Call) else ""
+            called = ""
+            if isinstance(parent, ast.Call):
+                called = last_name(parent.func)
             if called != "device":
                 return bool(_COMPARES.fullmatch(called))
         return False
@@ -292,7 +312,9 @@ def _receivers(child: ast.AST, parent: ast.AST) -> list[str]:
         case ast.Assign(targets=targets, value=value) if child is value:
             return [last_name(target) for target in targets]
         case ast.AnnAssign(target=target, value=value) | ast.NamedExpr(target=target, value=value):
-            return [last_name(target)] if child is value else []
+            if child is not value:
+                return []
+            return [last_name(target)]
         case ast.For(target=target):
             return [last_name(target)]
         case ast.Dict(keys=keys, values=values):
@@ -370,7 +392,10 @@ class Guards:
             case ast.UnaryOp(op=ast.Not(), operand=operand):
                 return self._proves(operand, not outcome, through_variables)
             case ast.BoolOp(op=operator, values=values):
-                enough = any if isinstance(operator, ast.And) == outcome else all
+                if isinstance(operator, ast.And) == outcome:
+                    enough = any
+                else:
+                    enough = all
                 return enough(self._proves(value, outcome, through_variables) for value in values)
             case ast.Compare(left=left, ops=[operator], comparators=[ast.Constant(value=int(limit))]):
                 # With no device, a check gives 0 or False.

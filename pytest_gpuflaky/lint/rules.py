@@ -131,9 +131,14 @@ def _read(path: Path) -> Configuration | None:
     if stray := _misplaced_table(table.get("tool")):
         raise InputError(f"{path}: [tool.{stray}] is not read. Lint's keys go under [tool.gpuflaky.lint].")
     for key in ("tool", "gpuflaky", "lint"):
-        table = table.get(key) if isinstance(table, dict) else None
+        if isinstance(table, dict):
+            table = table.get(key)
+        else:
+            table = None
     try:
-        return None if table is None else _from_table(_table(table, "it"), path.parent)
+        if table is None:
+            return None
+        return _from_table(_table(table, "it"), path.parent)
     except ValueError as error:
         raise InputError(f"{path}, [tool.gpuflaky.lint]: {error}") from None
 
@@ -155,7 +160,10 @@ def _from_table(typed: dict[str, Any], root: Path) -> Configuration:
     table = {key.strip().lower().replace("_", "-"): value for key, value in typed.items()}
     for key in table.keys() - _KEYS:
         nearest = difflib.get_close_matches(key, _KEYS, n=1)
-        cure = f"Did you mean {nearest[0]}?" if nearest else f"The keys are {', '.join(_KEYS)}."
+        if nearest:
+            cure = f"Did you mean {nearest[0]}?"
+        else:
+            cure = f"The keys are {', '.join(_KEYS)}."
         raise ValueError(f"unknown key {key!r}. {cure}")
     strict = table.get("strict", False)
     module = table.get("device-module", "")
@@ -184,7 +192,11 @@ def _table(value: object, name: str) -> dict[str, Any]:
 
 
 def _texts(value: object, name: str) -> list[str]:
-    items: list[Any] = value if isinstance(value, list) else [value]
+    items: list[Any]
+    if isinstance(value, list):
+        items = value
+    else:
+        items = [value]
     if not all(isinstance(item, str) and item.strip() for item in items):
         raise ValueError(f"{name} must be a list of quoted strings, none of them empty, not {value!r}")
     return items

@@ -68,7 +68,9 @@ def pytest_once_capturing(early_config: pytest.Config) -> None:
 
 def pytest_cmdline_main(config: pytest.Config) -> int | None:
     activation = _activation(config, config.option)
-    return activation.before_session() if activation else None
+    if not activation:
+        return None
+    return activation.before_session()
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -103,7 +105,10 @@ def _activation(config: pytest.Config, options: object) -> Activation | None:
         stop_rewriting_package(config)
         from pytest_gpuflaky.startup.activation import Activation
 
-        environ = config.stash[_ENVIRON] if _ENVIRON in config.stash else _first_environ()
+        if _ENVIRON in config.stash:
+            environ = config.stash[_ENVIRON]
+        else:
+            environ = _first_environ()
         config.stash[_ACTIVATION] = Activation(config, environ)
     return config.stash[_ACTIVATION]
 

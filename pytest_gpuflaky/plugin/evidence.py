@@ -163,7 +163,9 @@ class AttemptEvidence:
         mask = self._masker(exception)
         leaves = list(leaves_of(exception))
         error, unexplained = self._classify(leaves, mask)
-        quoted = None if error else quote(self._sources(report), self._patterns, mask)
+        quoted = None
+        if not error:
+            quoted = quote(self._sources(report), self._patterns, mask)
         if error is None and (quoted is None or quoted.speaker == SHARED_OUTPUT):
             unexplained = leaves
         if self.ruined:
@@ -184,7 +186,10 @@ class AttemptEvidence:
         self._note_quotation(quoted)
         self.ordinary |= ordinary
         self.matches_raises |= any(isinstance(leaf, self.rules.raises) for leaf in leaves)
-        miss = None if (error and not is_quoted) or soft_failure else _worst_miss(leaves)
+        if (error and not is_quoted) or soft_failure:
+            miss = None
+        else:
+            miss = _worst_miss(leaves)
         if exception is None or has_own_format(self.item, report):
             text = report.longreprtext
         else:
@@ -197,7 +202,9 @@ class AttemptEvidence:
         elif quoted:
             # No retry will show whether the child prints it in every run, so the failure itself must say so.
             is_the_childs = has_own_format(self.item, report) or all(map(tells_of_a_lost_child, leaves))
-            cause = quoted.error if is_the_childs and miss is None else None
+            cause = None
+            if is_the_childs and miss is None:
+                cause = quoted.error
         elif is_quoted and any(map(_is_mismatch, leaves)):
             cause = None
         else:
@@ -308,7 +315,9 @@ class AttemptEvidence:
             return
         part = "test" if report.when == "call" else "test's teardown"
         message = f"The {part} returned normally, but left {harm}."
-        hint = "" if reason else "\nA kernel faulted after its launch had returned, or the error was caught."
+        hint = "\nA kernel faulted after its launch had returned, or the error was caught."
+        if reason:
+            hint = ""
         _make_failed(report, message + hint)
         self.found_in = "probe"
         self._fail(report, message, None)
@@ -343,7 +352,10 @@ class AttemptEvidence:
 
     def _note(self, error: GpuError | None, found_in: Evidence) -> None:
         if error is not None:
-            self.error = errors.root_cause([self.error, error]) if self.error else error
+            if self.error:
+                self.error = errors.root_cause([self.error, error])
+            else:
+                self.error = error
             self.found_in = self.found_in or found_in
 
     def _fail(
@@ -362,7 +374,10 @@ class AttemptEvidence:
         self._blamed = blamed
         self._traceback = traceback
         self._miss = miss
-        self._phase = report.when if report.when in ("setup", "teardown") else "call"
+        if report.when in ("setup", "teardown"):
+            self._phase = report.when
+        else:
+            self._phase = "call"
 
     def _apply_quarantine(
         self,
@@ -426,7 +441,9 @@ def _worst_miss(leaves: list[BaseException]) -> float | None:
     from pytest_gpuflaky.values.mismatch import measure_miss
 
     misses = [measure_miss(leaf) for leaf in leaves]
-    return None if None in misses else max(filter(None, misses), default=None)
+    if None in misses:
+        return None
+    return max(filter(None, misses), default=None)
 
 
 def _is_mismatch(exception: BaseException) -> bool:
@@ -484,7 +501,9 @@ def blamed_line(exception: BaseException | None, item: pytest.Item) -> SourceLin
             lines.append(
                 (in_tests, len(lines), SourceLine(path, number, linecache.getline(name, number).strip()))
             )
-    return max(lines)[2] if lines else None
+    if not lines:
+        return None
+    return max(lines)[2]
 
 
 def _origin(exception: BaseException) -> BaseException:

@@ -145,7 +145,10 @@ def _widening(text: str) -> tuple[str, float]:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
     """Start watching before any conftest.py can change a variable or start CUDA."""
     options = early_config.known_args_namespace
-    plan = ExperimentPlan.read(Path(options.experiment_plan)) if options.experiment_plan else ExperimentPlan()
+    if options.experiment_plan:
+        plan = ExperimentPlan.read(Path(options.experiment_plan))
+    else:
+        plan = ExperimentPlan()
     if os.environ.get("CUDA_COREDUMP_FILE") == CORE_DUMP_VARIABLES["CUDA_COREDUMP_FILE"]:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # The driver's abort would dump the host's memory.
     plugin = ExperimentPlugin(early_config, plan, _experiment_in(options))
@@ -283,8 +286,14 @@ class ExperimentPlugin:
         if any(map(tag_in, order)):  # A record or a kept plan has masked a secret in these ids.
             real_ids = {identity(nodeid): nodeid for nodeid in by_id}
             order = [real_ids.get(identity(nodeid), nodeid) for nodeid in order]
-        self._subject = by_id.get(order[-1]) if order else None
-        items[:] = [by_id[nodeid] for nodeid in order if nodeid in by_id] if self._subject else []
+        if order:
+            self._subject = by_id.get(order[-1])
+        else:
+            self._subject = None
+        if self._subject:
+            items[:] = [by_id[nodeid] for nodeid in order if nodeid in by_id]
+        else:
+            items[:] = []
 
     def _survey(self, config: pytest.Config, collected: list[pytest.Item], chosen: list[pytest.Item]) -> None:
         files = {item.nodeid: str(item.path) for item in [*collected, *chosen]}
@@ -379,7 +388,10 @@ class ExperimentPlugin:
         elif report.failed and not _is_strict_xpass(report):  # Another plugin may have failed it.
             self._failed(report, Observation("failed", "raised", report.longreprtext))
         elif report.skipped:
-            reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.wasxfail
+            if isinstance(report.longrepr, tuple):
+                reason = report.longrepr[2]
+            else:
+                reason = report.wasxfail
             self._events.write(
                 Event.SKIPPED, Observation("skipped", message=reason.removeprefix("Skipped: "))
             )
@@ -407,7 +419,10 @@ class ExperimentPlugin:
     def _failed(self, report: pytest.TestReport, seen: Observation) -> None:
         self._ruined = True  # One failure is enough; the probe would only repeat it.
         first_line = next(iter(seen.message.strip().splitlines()), "")
-        cards = self._probe.cards_in_use() if seen.error else ()
+        if seen.error:
+            cards = self._probe.cards_in_use()
+        else:
+            cards = ()
         self._events.write(Event.FAILED, replace(self._with_context(seen), message=first_line, cards=cards))
         self._events.write(Event.TRACEBACK, report.longreprtext)
 
@@ -569,7 +584,9 @@ class VariableWatch:
 
     def _compare(self, name: str, raw: bytes | None, where: str) -> None:
         wanted = self._wanted[name]
-        found = None if raw is None else os.fsdecode(raw)
+        found = None
+        if raw is not None:
+            found = os.fsdecode(raw)
         if found != wanted:
             del self._wanted[name]
             self._complain(
@@ -581,4 +598,6 @@ class VariableWatch:
 def _show(name: str, value: str | None) -> str:
     if value is None:
         return "unset"
-    return "***" if looks_secret(name) else repr(value)
+    if looks_secret(name):
+        return "***"
+    return repr(value)

@@ -92,7 +92,10 @@ def _read_flaky(mark: pytest.Mark, usual: Rules) -> Rules:
     retries = given.pop("retries", mark.args[0] if mark.args else None)
     blocking = given.pop("launch_blocking", True)
     raises = given.pop("raises", None) or ()
-    raises = tuple(raises) if isinstance(raises, list | tuple) else (raises,)
+    if isinstance(raises, list | tuple):
+        raises = tuple(raises)
+    else:
+        raises = (raises,)
     if given:
         raise ValueError(f"it has no argument {next(iter(given))!r}")
     if retries is not None and (type(retries) is not int or retries < 0):

@@ -94,7 +94,9 @@ class ObservingProcess:
 
     def stop(self) -> Stop | None:
         """Why the run must stop, if it must."""
-        return GPU_LOST if self._machine and self._machine.has_lost_a_gpu() else None
+        if self._machine and self._machine.has_lost_a_gpu():
+            return GPU_LOST
+        return None
 
     def examine(self, attempt: Attempt, cards: tuple[str, ...]) -> Attempt:
         """Add what NVML saw on these cards while the test ran."""
@@ -109,7 +111,9 @@ class ObservingProcess:
 
     def _telling_series(self) -> Series:
         """The memory readings after each test, or none if they cannot show a leak."""
-        return self._series if shows_use(reading for _, reading in self._series) else []
+        if not shows_use(reading for _, reading in self._series):
+            return []
+        return self._series
 
     def note_ran(self, nodeid: str, earlier: tuple[int, float, str, bool] | None) -> Reading:
         """Read the memory in use, after each test that has run here and once before the first.

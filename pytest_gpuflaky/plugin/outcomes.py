@@ -170,7 +170,10 @@ def explain(reports: Sequence[pytest.TestReport], judgement: Judgement, culprits
     if culprits and not cause:
         cause = f"It fails after {', '.join(culprits)}."
     is_open = not judgement.confirmed and judgement.verdict != "inconclusive"
-    verdict = f"probably {judgement.verdict}" if is_open else judgement.verdict
+    if is_open:
+        verdict = f"probably {judgement.verdict}"
+    else:
+        verdict = judgement.verdict
     failure.sections.append(("gpuflaky", f"Verdict: {verdict}. {cause}".strip()))
 
 
@@ -289,7 +292,10 @@ def with_revisions(record: RunRecord, entries: Sequence[TestRecord]) -> RunRecor
         entry = replace(entry, host=record.environment_of(entry.worker).host)
         if entry.outcome == "failed":
             attempt = next(attempt for attempt in entry.attempts if attempt.outcome == "failed")
-            signature = attempt.error.signature if attempt.error else text_signature(attempt.message)
+            if attempt.error:
+                signature = attempt.error.signature
+            else:
+                signature = text_signature(attempt.message)
             failure = Failure(entry.nodeid, signature, message=attempt.message, traceback=attempt.traceback)
             failures.append(replace(failure, kind="gpu" if attempt.error else "other", worker=entry.worker))
         else:
@@ -425,4 +431,6 @@ def _keyword_for(nodeid: str) -> str:
     """As much of a test's name as `-k` can take."""
     function, _, case = nodeid.partition("[")
     name = function.rpartition("::")[2]
-    return f"{name}[{case}" if re.fullmatch(r"[\w:+.\-\[\]/]+", case) else name
+    if re.fullmatch(r"[\w:+.\-\[\]/]+", case):
+        return f"{name}[{case}"
+    return name

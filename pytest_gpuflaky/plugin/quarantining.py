@@ -45,8 +45,13 @@ class Quarantining:
         self._given = snapshot
         self._worker_refused = False
         self._worker_died = False
-        has_entries = snapshot["entries"] if snapshot else os.path.lexists(settings.registry)
-        self.entry_count = len(self._quarantine.entries) if has_entries else 0
+        if snapshot:
+            has_entries = snapshot["entries"]
+        else:
+            has_entries = os.path.lexists(settings.registry)
+        self.entry_count = 0
+        if has_entries:
+            self.entry_count = len(self._quarantine.entries)
         if not (snapshot or has_entries or settings.auto_quarantine):
             self._mention_missing_registry()
 

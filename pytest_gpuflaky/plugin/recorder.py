@@ -69,7 +69,10 @@ def note_earlier_failure(report: pytest.TestReport, failure: Failure) -> None:
 def failure_in(report: Report) -> Failure:
     noted = getattr(report, _FAILURE, None)
     with own_imports():
-        failure = Failure(**noted) if noted else _describe(report, None)
+        if noted:
+            failure = Failure(**noted)
+        else:
+            failure = _describe(report, None)
     changed = tuple(ChangedSetting(*fields) for fields in getattr(report, CHANGED, ()))
     return replace(failure, changed=changed)
 
@@ -86,7 +89,9 @@ def _describe(report: Report, exception: BaseException | None) -> Failure:
     failure = Failure(report.nodeid, text_signature(message), message=shorten(message, _MESSAGE_CHARACTERS))
     if exception is None:
         # xdist makes a report of no phase for a worker that died.
-        kind: FailureKind = "other" if report.when in (*_PHASES, "collect") else "crash"
+        kind: FailureKind = "crash"
+        if report.when in (*_PHASES, "collect"):
+            kind = "other"
         return replace(failure, kind=kind, traceback=shorten(message, _TRACEBACK_CHARACTERS))
     return replace(
         failure,
@@ -115,7 +120,9 @@ def _import_failure(nodeid: str, exception: BaseException, patterns: Sequence[st
         traceback=shorten(mask(traceback_text(exception)), _TRACEBACK_CHARACTERS),
     )
     error = errors.classify(exception, patterns, mask=mask)
-    return _due_to(error, failure) if error else failure
+    if error:
+        return _due_to(error, failure)
+    return failure
 
 
 def ruin_in_collection(nodeid: str, error: GpuError, message: str) -> Failure:

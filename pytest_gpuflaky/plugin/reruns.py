@@ -79,7 +79,9 @@ class RerunPlugin:
             self._report_lost(item)
         else:
             if pending is not None:
-                in_place = self._retry_in_place(item, nextitem, pending) if pending.in_place else None
+                in_place = None
+                if pending.in_place:
+                    in_place = self._retry_in_place(item, nextitem, pending)
                 pending = process.judge(in_place)
             pending = pending or PendingTest(process.status.index, results=process.earlier_repeats())
             from_elsewhere = len(pending.results)

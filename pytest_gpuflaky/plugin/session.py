@@ -325,7 +325,9 @@ class Publishing:
         if reporter is None:
             return
         for line in self._lines:
-            markup = {line.colour: True} if line.colour else {}
+            markup = {}
+            if line.colour:
+                markup = {line.colour: True}
             if line.is_title:
                 reporter.write_sep("=", line.text, bold=True, **markup)
             else:

@@ -70,6 +70,10 @@ class Surveying:
 
 def _place(item: pytest.Item, bearer: str) -> str:
     node = next((node for node in item.listchain() if node.nodeid == bearer), item)
-    line = node.reportinfo()[1] if isinstance(node, pytest.Item | pytest.Class) else None
+    line = None
+    if isinstance(node, pytest.Item | pytest.Class):
+        line = node.reportinfo()[1]
     file = bearer.partition("::")[0]
-    return file if line is None or line < 0 else f"{file}:{line + 1}"
+    if line is None or line < 0:
+        return file
+    return f"{file}:{line + 1}"

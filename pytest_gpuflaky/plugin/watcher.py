@@ -569,10 +569,13 @@ class Watcher:
         ruins_on_purpose = evidence.rules.isolated and not evidence.failed
         if evidence.rules.listed or (evidence.error and not ruins_on_purpose):
             result = self.result(evidence)
-            attempt = (
-                self._process.examine(result.attempt, result.cards) if evidence.error else result.attempt
-            )
-            attempts = [] if _is_skipped_by_quarantine(evidence) else [attempt]
+            if evidence.error:
+                attempt = self._process.examine(result.attempt, result.cards)
+            else:
+                attempt = result.attempt
+            attempts = []
+            if not _is_skipped_by_quarantine(evidence):
+                attempts = [attempt]
             outcomes.attach_record(report, evidence.item, attempts, self._judge_alone(evidence, attempt))
         self.stop_if_ruined(evidence)
 

@@ -98,7 +98,10 @@ class Quarantine:
     def hold(self, covering: tuple[Entry, ...]) -> AppliedQuarantine | None:
         if covering not in self._holds:
             applying = tuple(filter(self._applies, covering))
-            self._holds[covering] = self._describe(applying) if applying else None
+            if applying:
+                self._holds[covering] = self._describe(applying)
+            else:
+                self._holds[covering] = None
         return self._holds[covering]
 
     def _applies(self, entry: Entry) -> bool:
@@ -111,7 +114,9 @@ class Quarantine:
     def _describe(self, entries: tuple[Entry, ...]) -> AppliedQuarantine:
         entry = entries[0]
         link = self._links.resolve(entry.issue)
-        expires = entry.expires.isoformat() if entry.expires else None
+        expires = None
+        if entry.expires:
+            expires = entry.expires.isoformat()
         note = QuarantineNote(
             entry.source,
             entry.test,

@@ -65,9 +65,16 @@ class Editor:
         """As it was before any change."""
         self.entries = list(self.registry.entries)
         self.changed = False
-        self._bom = "\ufeff" if text.startswith("\ufeff") else ""
-        self._newline = "\r\n" if text.partition("\n")[0].endswith("\r") else "\n"
-        text = self.registry.text if self.registry.text.strip() else NEW_FILE.replace("\n", self._newline)
+        self._bom = ""
+        if text.startswith("\ufeff"):
+            self._bom = "\ufeff"
+        self._newline = "\n"
+        if text.partition("\n")[0].endswith("\r"):
+            self._newline = "\r\n"
+        if self.registry.text.strip():
+            text = self.registry.text
+        else:
+            text = NEW_FILE.replace("\n", self._newline)
         self._head, self._blocks, self._tail = split_blocks(
             text if text[-1] == "\n" else text + self._newline
         )
@@ -331,7 +338,9 @@ def _selector_for(error: GpuError) -> str:
         selector = normalise_selector(error.name if error.code is None else str(error.code))
     except ValueError:
         return error.category
-    return selector if selects((selector,), error) else error.category
+    if selects((selector,), error):
+        return selector
+    return error.category
 
 
 def _add(entries: list[Entry], settings: Settings) -> list[Notice]:

@@ -54,7 +54,9 @@ def utc_today() -> date:
 
 def suggestion(word: str, known: Collection[str]) -> str:
     close = difflib.get_close_matches(word.lower(), known, n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"Expected one of: {', '.join(known)}."
+    if close:
+        return f"Did you mean {close[0]!r}?"
+    return f"Expected one of: {', '.join(known)}."
 
 
 def read_table(value: object, keys: Collection[str]) -> dict[str, object]:
@@ -63,7 +65,10 @@ def read_table(value: object, keys: Collection[str]) -> dict[str, object]:
         raise ValueError(f"expected a table with keys such as {next(iter(keys))}, not {value!r}")
     table = {}
     for typed, item in value.items():
-        key = typed if typed in keys else str(typed).strip().lower().replace("-", "_")
+        if typed in keys:
+            key = typed
+        else:
+            key = str(typed).strip().lower().replace("-", "_")
         if key not in keys:
             raise ValueError(f"unknown key {typed!r}. {suggestion(key, keys)}")
         if key in table:
@@ -80,7 +85,11 @@ def read_text(value: object) -> str:
 
 def read_words(value: object) -> tuple[str, ...]:
     """One value or a list of them, as text."""
-    items: Iterable[object] = value if isinstance(value, list | tuple | set | frozenset) else [value]
+    items: Iterable[object]
+    if isinstance(value, list | tuple | set | frozenset):
+        items = value
+    else:
+        items = [value]
     words = set()
     for item in items:
         if not isinstance(item, str | int | float):
@@ -108,7 +117,9 @@ def read_test(value: object) -> str:
     if path.startswith("/") or re.match(r"[A-Za-z]:/", test):
         raise ValueError(f"{value!r} is an absolute path. Write it from pytest's rootdir, like a node id.")
     test = "::".join([test, *filter(None, map(str.strip, names.split("::")))])
-    return test + bracket + parameters if parameters else test
+    if parameters:
+        return test + bracket + parameters
+    return test
 
 
 def read_issue(value: object) -> str | None:
@@ -118,7 +129,9 @@ def read_issue(value: object) -> str | None:
     text = " ".join(str(value).split())
     if (text.isdigit() or "#" in text) and len(text) < 300 and (found := _ISSUE_NUMBER.fullmatch(text)):
         return f"{found['project'] or ''}#{int(found['number'])}"
-    return None if is_placeholder(text) else text
+    if is_placeholder(text):
+        return None
+    return text
 
 
 def is_placeholder(issue: str | None) -> bool:
@@ -130,7 +143,9 @@ def read_max_miss(value: object) -> float:
     with suppress(ValueError):
         bound = float(str(value).strip().lower().rstrip("x\N{MULTIPLICATION SIGN}"))
         if 1 <= bound < math.inf:
-            return int(bound) if bound.is_integer() and bound < 1e9 else bound
+            if bound.is_integer() and bound < 1e9:
+                return int(bound)
+            return bound
     raise ValueError(f"expected a multiple of the test's tolerance, at least 1, such as 3, not {value!r}")
 
 
@@ -148,7 +163,9 @@ def _selectors(typed: tuple[str, ...]) -> tuple[str, ...]:
 
 def read_date(value: object) -> date:
     if isinstance(value, date):
-        return value.date() if isinstance(value, datetime) else value
+        if isinstance(value, datetime):
+            return value.date()
+        return value
     if isinstance(value, str) and (found := _DATE.fullmatch(value.strip())):
         try:
             return date(*map(int, found.groups()))
@@ -225,7 +242,10 @@ class Conditions:
         for key in KEYS:
             if values := getattr(self, key):
                 named = key in ("packages", "env")
-                table[key] = {name: _brief(each) for name, each in values} if named else _brief(values)
+                if named:
+                    table[key] = {name: _brief(each) for name, each in values}
+                else:
+                    table[key] = _brief(values)
         return table
 
     def __str__(self) -> str:
@@ -254,7 +274,9 @@ def read_conditions(value: object) -> Conditions:
 
 
 def _brief(values: Values) -> str | list[str]:
-    return values[0] if len(values) == 1 else list(values)
+    if len(values) == 1:
+        return values[0]
+    return list(values)
 
 
 def _read_models(value: object) -> Values:
@@ -477,7 +499,9 @@ class Entry:
 
     @property
     def error_label(self) -> str:
-        return _describe(self.error) if self.error else ""
+        if not self.error:
+            return ""
+        return _describe(self.error)
 
     def as_table(self) -> dict[str, Any]:
         """The keys that are set, as plain builtins with dates as text: the inverse of `read_entry`."""

@@ -98,7 +98,10 @@ class _Worker:
         )
         # A later process begins with a replay, so the worker's tests are as good as one sequence.
         processes = [process for process in record.processes if process.worker == worker]
-        self.order = processes[0] if len(processes) == 1 else _joined_order(processes)
+        if len(processes) == 1:
+            self.order = processes[0]
+        else:
+            self.order = _joined_order(processes)
         self._all_tests = count_ran(record)
 
     def place(self, position: int | None, culprits: tuple[str, ...] | None) -> Place:
@@ -408,7 +411,9 @@ def _cause(issue: str | None, reason: str) -> str:
 
 
 def _marker(note: QuarantineNote) -> Entry:
-    expires = day_of(note.expires) if note.expires else None
+    expires = None
+    if note.expires:
+        expires = day_of(note.expires)
     issue = read_issue(note.issue or "")
     return Entry(note.test, issue, note.reason, note.errors, expires, source="marker", max_miss=note.max_miss)
 

@@ -62,7 +62,9 @@ def names_gpu_error(reason: str) -> bool:
 def _named_error(reason: str) -> GpuError | None:
     """The very error, where the reason names one. "Needs a CUDA device" is a capability, not an error."""
     error = errors.classify(_tidy(reason))
-    return None if error is None or error.name in _NO_DEVICE else error
+    if error is None or error.name in _NO_DEVICE:
+        return None
+    return error
 
 
 def error_code(reason: str) -> int | None:
@@ -94,7 +96,9 @@ def issue_in(text: str) -> str | None:
 
 def without_link(text: str) -> str:
     issue = issue_in(text) or ""
-    return text.replace(issue, "").replace("()", "").strip(" :,-") if "://" in issue else text
+    if "://" in issue:
+        return text.replace(issue, "").replace("()", "").strip(" :,-")
+    return text
 
 
 def fields(reason: str, issue: str | None) -> dict[str, object]:

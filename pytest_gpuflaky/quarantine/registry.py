@@ -90,7 +90,10 @@ def parse_registry(path: Path, text: str) -> Registry:
     settings: dict[str, Any] = {}
     for key, read in (("issue_url", read_issue_url), ("budget", read_budget), ("quarantine", _read_array)):
         try:
-            settings[key] = read(document[key]) if key in document else None
+            if key in document:
+                settings[key] = read(document[key])
+            else:
+                settings[key] = None
         except ValueError as error:
             raise InputError(f"{_place(path, text, key)}: {key}: {error}") from None
     entries: list[Entry] = []
@@ -127,7 +130,9 @@ def parse_toml(path: Path, text: str, usual_cure: str) -> dict[str, Any]:
             "Keep the entries of both sides, and delete the conflict's marks."
         )
     place = re.search(r"at line (\d+)", problem)
-    source = text.split("\n")[int(place[1]) - 1].strip() if place else ""
+    source = ""
+    if place:
+        source = text.split("\n")[int(place[1]) - 1].strip()
     cure = usual_cure
     if problem.startswith("Cannot overwrite") and _HEADER.search(text):
         cure = "The key is given twice: keep one, or start a new entry above it with [[quarantine]]."
@@ -169,7 +174,10 @@ def _check_top_level(path: Path, text: str, document: dict[str, Any]) -> None:
 def _explain(path: Path, text: str, number: int, message: str) -> str:
     """`message` is `read_entry`'s, which starts with the key at fault."""
     unknown = re.match(r"unknown key '(.+?)'", message)
-    key = unknown[1] if unknown else message.partition(":")[0]
+    if unknown:
+        key = unknown[1]
+    else:
+        key = message.partition(":")[0]
     if unknown and key in ("version", "issue_url", "budget"):
         message = f"{key} belongs at the top of the file, above the first [[quarantine]]."
     elif unknown and key.lower() in KEYS:
@@ -251,7 +259,10 @@ class Links:
             return self.template.replace("{id}", number) or issue
         if hash_sign and number.isdigit() and re.fullmatch(r"[\w.-]+(/[\w.-]+)+", project):
             home = _PROJECT_ISSUES.fullmatch(self.template)
-            site, issues = (home["site"], home["issues"]) if home else ("https://github.com", "/issues")
+            if home:
+                site, issues = (home["site"], home["issues"])
+            else:
+                site, issues = ("https://github.com", "/issues")
             return f"{site}/{project}{issues}/{number}"
         if _TRACKER_KEY.fullmatch(issue) and self.template and not _PROJECT_ISSUES.fullmatch(self.template):
             return self.template.replace("{id}", issue)
@@ -265,7 +276,10 @@ class Links:
         title = f"Flaky GPU test: {entry.test}"
         body = "\n\n".join(filter(None, (entry.reason, entry.error_label))) or "In quarantine."
         on_gitlab = home["issues"].startswith("/-") or "gitlab" in home["site"]
-        names = ("issue[title]", "issue[description]") if on_gitlab else ("title", "body")
+        if on_gitlab:
+            names = ("issue[title]", "issue[description]")
+        else:
+            names = ("title", "body")
         query = {name: text[:_PREFILLED_CHARACTERS] for name, text in zip(names, (title, body), strict=True)}
         return f"{self.template.rstrip('/').replace('{id}', 'new')}?{urlencode(query, quote_via=quote)}"
 
@@ -281,7 +295,9 @@ def issue_url_of_checkout(root: Path, environ: Mapping[str, str]) -> str:
     # A container often has the sources without git.
     if environ.get("GITHUB_SERVER_URL") and environ.get("GITHUB_REPOSITORY"):
         return f"{environ['GITHUB_SERVER_URL']}/{environ['GITHUB_REPOSITORY']}/issues/{{id}}"
-    return f"{environ['CI_PROJECT_URL']}/-/issues/{{id}}" if environ.get("CI_PROJECT_URL") else ""
+    if not environ.get("CI_PROJECT_URL"):
+        return ""
+    return f"{environ['CI_PROJECT_URL']}/-/issues/{{id}}"
 
 
 def _remotes(root: Path) -> dict[str, str]:
@@ -299,7 +315,9 @@ def _web_address(remote: str) -> str | None:
     try:
         url = urlsplit(remote)
         on_the_web = url.scheme in ("http", "https")
-        port = f":{url.port}" if on_the_web and url.port else ""
+        port = ""
+        if on_the_web and url.port:
+            port = f":{url.port}"
     except ValueError:
         return None
     project = url.path.strip("/").removesuffix(".git")

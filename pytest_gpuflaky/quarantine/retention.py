@@ -297,7 +297,9 @@ def _kept_today(folder: Path, today: date) -> set[str]:
         day, *names = (folder / KEPT_LIST).read_text(encoding="utf-8", errors="replace").split("\n")
     except FileNotFoundError:
         return set()
-    return set(names) if day == today.isoformat() else set()
+    if day == today.isoformat():
+        return set(names)
+    return set()
 
 
 def _delete_if_abandoned(draft: Path) -> None:

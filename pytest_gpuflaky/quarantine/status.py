@@ -275,7 +275,9 @@ def _state(tests: list[ReleaseEvidence], missing: _Missing, rotten: bool) -> Sta
         return "no_evidence"
     if rotten or any(test.still_fails for test in tests):
         return "failing"
-    return "gathering" if any(missing) else "ready"
+    if any(missing):
+        return "gathering"
+    return "ready"
 
 
 def _weigh(nodeid: str, log: Log, runner: Runner, threshold: Threshold) -> tuple[ReleaseEvidence, set[str]]:
@@ -298,7 +300,10 @@ def _weigh(nodeid: str, log: Log, runner: Runner, threshold: Threshold) -> tuple
     missing_in_place = 0
     if runner == "pytest" and _must_pass_in_place(log, last):
         # Where the culprits are known, no other test matters.
-        place = last.place if last and not (log.victim and log.victim.has_culprits) else Place()
+        if last and not (log.victim and log.victim.has_culprits):
+            place = last.place
+        else:
+            place = Place()
         in_place = [result for result in passes if result.place.is_like(place)]
         missing_in_place = max(0, RUNS_IN_PLACE - len({result.run for result in in_place}))
         victim = log.victim
@@ -384,7 +389,9 @@ def _summarise(entry: Entry, state: State, tests: list[ReleaseEvidence], missing
     if state == "gone":
         return "its test has been deleted or renamed: remove the entry, or give it the new name"
     if state == "no_evidence":
-        conditions = f" with {entry.when}" if str(entry.when) else ""
+        conditions = ""
+        if str(entry.when):
+            conditions = f" with {entry.when}"
         return f"no evidence: it has not run in quarantine{conditions}"
     weakest = tests[0]
     text = counted(weakest.passes, "pass", "passes")
@@ -416,7 +423,9 @@ def _needs(missing: _Missing) -> str:
     if not missing.processes:
         return text
     processes = counted(missing.processes, "more process", "more processes")
-    return f"{text}, over {processes}" if text else f"passes in {processes}"
+    if text:
+        return f"{text}, over {processes}"
+    return f"passes in {processes}"
 
 
 def _gathering_command(entry: Entry, runs: EntryRuns, missing: _Missing, has_victim: bool) -> str:
@@ -426,10 +435,14 @@ def _gathering_command(entry: Entry, runs: EntryRuns, missing: _Missing, has_vic
         needs_only_place = missing.in_place and not (missing.passes or missing.processes)
         if needs_only_place:
             return f"pytest -p pytest_gpuflaky {IN_THE_SUITE}"
-        mode = IN_THE_SUITE if has_victim else "--gpuflaky-quarantined=only"
+        mode = "--gpuflaky-quarantined=only"
+        if has_victim:
+            mode = IN_THE_SUITE
         return f"pytest -p pytest_gpuflaky {mode} --gpuflaky-repeat=100"
     variables = {"GPUFLAKY_QUARANTINED": "only", "GPUFLAKY_REPEAT": "100"}
-    recorded = split_shell_line(runs.reproduce)[1] if runs.reproduce else []
+    recorded = []
+    if runs.reproduce:
+        recorded = split_shell_line(runs.reproduce)[1]
     if runs.runner == "ctest":
         # Without the selection, the rest says where the tests are: --test-dir, --preset and the like.
         options = [

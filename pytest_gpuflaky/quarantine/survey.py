@@ -86,7 +86,10 @@ def _marker(test: str, **table: object) -> Entry:
 
 
 def list_quarantine(registry: Registry, survey: Survey | None, root: Path) -> list[Listing]:
-    file = os.path.relpath(registry.path, root) if registry.path.is_relative_to(root) else str(registry.path)
+    if registry.path.is_relative_to(root):
+        file = os.path.relpath(registry.path, root)
+    else:
+        file = str(registry.path)
     listings = [
         Listing(entry, f"{file}:{line}" if line else file)
         for entry, line in zip(registry.entries, registry.lines, strict=True)
@@ -152,7 +155,9 @@ def check_matches(listings: Sequence[Listing], survey: Survey) -> Iterator[Regis
             continue
         if not is_of_another_runner(test, files.__contains__):
             guess = nearest.to(test)
-            cure = f"Did you mean {guess}?" if guess else "Remove it, or correct it."
+            cure = "Remove it, or correct it."
+            if guess:
+                cure = f"Did you mean {guess}?"
             yield RegistryProblem(
                 "unmatched", listing.place, f"{test} matches no collected test. {cure}", test
             )
@@ -236,9 +241,15 @@ def count_quarantined(listings: Sequence[Listing], today: date) -> int:
 
 
 def check_budget(budget: str, quarantined: int, collected: int, place: str) -> Iterator[RegistryProblem]:
-    allowed = Fraction(budget[:-1]) * collected // 100 if budget.endswith("%") else int(budget)
+    if budget.endswith("%"):
+        allowed = Fraction(budget[:-1]) * collected // 100
+    else:
+        allowed = int(budget)
     if quarantined > allowed:
-        limit = f"{budget} of {collected}, which is {allowed}" if budget.endswith("%") else budget
+        if budget.endswith("%"):
+            limit = f"{budget} of {collected}, which is {allowed}"
+        else:
+            limit = budget
         message = (
             f"the number of tests in quarantine is {quarantined}, and the budget is {limit}. "
             "`gpuflaky release` shows which can leave."

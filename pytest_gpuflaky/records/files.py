@@ -86,7 +86,9 @@ def shareable_content(path: Path) -> bytes:
     """The record's file as it may leave this machine: unchanged, unless it holds a secret."""
     stored = read_unmasked_record(path)
     masked = redactor().record(stored)
-    return path.read_bytes() if masked is stored else _serialise(masked)
+    if masked is stored:
+        return path.read_bytes()
+    return _serialise(masked)
 
 
 def read_unmasked_record(path: Path) -> RunRecord:
@@ -204,7 +206,10 @@ def store_record(record: RunRecord, folder: Path) -> Path:
     """Add a record to a history, under a name that no other run, shard or rank will use."""
     prepare_history(folder)
     run = re.sub(r"[^\w-]", "_", record.run_id, flags=re.ASCII)
-    rank = "" if record.rank is None else f"-rank{record.rank}"
+    if record.rank is None:
+        rank = ""
+    else:
+        rank = f"-rank{record.rank}"
     path = folder / f"{parse_time(record.started_at):{TIME_IN_NAME}}-{run}{rank}.json"
     write_record(record, path)
     return path

@@ -65,7 +65,10 @@ def _command_in(test: str) -> list[str]:
 
 def _ctest_pattern(test: str) -> str:
     name = test.removeprefix(CTEST_PREFIX)
-    known_parts = without_tag(name).split(MASK) if tag_in(name) else [name]
+    if tag_in(name):
+        known_parts = without_tag(name).split(MASK)
+    else:
+        known_parts = [name]
     # CMake's expressions have no escapes for letters or spaces, which `re.escape` may write.
     escaped = [re.sub(r"[][\\^$.|?*+()]", r"\\\g<0>", part) for part in known_parts]
     return f"^{'.*'.join(escaped)}$"
@@ -116,5 +119,8 @@ def diagnose_line(test: str, options: Sequence[str] = (), recorded: str | None =
     if is_pytest_test(test):
         return shlex.join(["gpuflaky", "diagnose", selectable(test), *options])
     # Blocking launches are among its experiments, so the recorded variables are left out.
-    words = split_shell_line(recorded)[1] if recorded else Invocation([test]).words()
+    if recorded:
+        words = split_shell_line(recorded)[1]
+    else:
+        words = Invocation([test]).words()
     return shlex.join(["gpuflaky", "diagnose", "--command", shlex.join(words), *options])

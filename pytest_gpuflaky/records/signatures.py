@@ -48,7 +48,10 @@ def exception_signature(exception: BaseException, test_file: str, mask: Callable
     own = [
         (frame, number) for frame, number in frames if PurePath(frame.f_code.co_filename).name == file_name
     ]
-    telling = [own[0], own[-1]] if own else frames[-1:]
+    if own:
+        telling = [own[0], own[-1]]
+    else:
+        telling = frames[-1:]
     statements = dict.fromkeys(_statement(frame, number, mask) for frame, number in telling)
     return f"{name} at {' in '.join(reversed(statements))}"[:SIGNATURE_CHARACTERS]
 

@@ -115,7 +115,9 @@ class TestAdvice:
 
     def family(self) -> str | None:
         found = self.track.history.examples.get("broken")
-        return found.test.family if isinstance(found, Finding) else None
+        if not isinstance(found, Finding):
+            return None
+        return found.test.family
 
     def reproduce(self, found: Finding | Failure) -> str | None:
         digest = self.track.digest
@@ -136,11 +138,15 @@ class TestAdvice:
 
     def _reproducing(self, found: Finding | Failure) -> Step:
         command = self.reproduce(found)
-        return Step("To reproduce it:", command) if command else Step()
+        if command:
+            return Step("To reproduce it:", command)
+        return Step()
 
     def _diagnosing(self, found: Finding | Failure) -> Step:
         command = self.diagnose()
-        return Step("To look for the cause:", command) if command else self._reproducing(found)
+        if command:
+            return Step("To look for the cause:", command)
+        return self._reproducing(found)
 
     def is_held(self, kind: Label) -> bool:
         """An entry with a bound excuses only the misses within it."""
@@ -172,7 +178,10 @@ class TestAdvice:
             if last.commit:
                 where += f", at commit {last.commit[:8]}"
             if others := branches[1:]:
-                named = ", ".join(others) if len(others) < MOST_BRANCHES else counted(len(others), "other")
+                if len(others) < MOST_BRANCHES:
+                    named = ", ".join(others)
+                else:
+                    named = counted(len(others), "other")
                 where += f", and on {named}"
         elif action.kind in ("broken", "failing") and first.branch and first.commit:
             where = f"On {first.branch}, since commit {first.commit[:8]}"
@@ -189,7 +198,9 @@ class TestAdvice:
     def _failing(self) -> Action | None:
         """A test that is red on the default branch with no GPU error is no flake, but no all-clear either."""
         track = self.track
-        red = track.failing_runs() if track.nodeid in track.digest.failures else []
+        red = []
+        if track.nodeid in track.digest.failures:
+            red = track.failing_runs()
         if not red or any(entry.max_miss is None for entry in self.entries):
             return None
         branch = track.digest.runs[red[-1]].branch
@@ -197,7 +208,10 @@ class TestAdvice:
         if (branch is None and len(red) < 2) or self._could_be_its_flake(len(red)):
             return None
         failure = self._latest_failure()
-        runs = "run" if len(red) == 1 else f"{len(red):,} runs"
+        if len(red) == 1:
+            runs = "run"
+        else:
+            runs = f"{len(red):,} runs"
         text = f"It failed in its last {runs}. {_error(failure)}"
         title = "Default branch is red" if branch else "Keeps failing"
         return self._dated(self._action("failing", title, text, self._reproducing(failure)), None, red)
@@ -221,7 +235,9 @@ class TestAdvice:
         rate = self._rate(kind)
         look = self._diagnosing(found)
         if found.is_unconfirmed:
-            flakes = f"In other runs, {self._flake_count()}." if found.test.earlier_flakes else ""
+            flakes = ""
+            if found.test.earlier_flakes:
+                flakes = f"In other runs, {self._flake_count()}."
             text = f"{found.meaning}. {rate} {flakes} {error}"
             return self._action("unconfirmed", UNCONFIRMED_TITLES[kind], text, look)
         if self.victim and kind == ("victim" if "victim" in self.track.history.examples else "flaky"):
@@ -276,7 +292,10 @@ class TestAdvice:
     def _for_victim(self, victim: Victim, found: Finding) -> Action:
         title = "Victim" if found.kind == "victim" else "Likely victim"
         text = f"{victim.evidence} {_error(found)} Mend what ran before it, not this test."
-        step = self._reproducing(found) if victim.culprits else self._diagnosing(found)
+        if victim.culprits:
+            step = self._reproducing(found)
+        else:
+            step = self._diagnosing(found)
         return replace(self._action("victim", title, text, step), tests=victim.culprits)
 
     def _for_flake(self, kind: Label, found: Finding | Failure) -> Action:
@@ -287,7 +306,10 @@ class TestAdvice:
         if kind == "flaky" and red_runs:
             why = f"It fails some attempts and passes others, and has turned {counted(red_runs, 'run')} red."
         advice, command = self._quarantine(kind, found)
-        step = Step(command=command) if command else self._diagnosing(found)
+        if command:
+            step = Step(command=command)
+        else:
+            step = self._diagnosing(found)
         text = f"{_error(found)} {why} {self._rate(kind)} {advice}"
         return self._action("flaky", FLAKE_TITLES[kind], text, step)
 
@@ -308,13 +330,18 @@ class TestAdvice:
             for name, prefix in (("model", ""), ("driver", "driver "))
             if len(shares[name]) > 1 and kind in FLAKE_TITLES
         ]
-        return f"{text}: {'; '.join(splits)}." if splits else f"{text}."
+        if splits:
+            return f"{text}: {'; '.join(splits)}."
+        return f"{text}."
 
     def _quarantine(self, kind: Label, found: Finding | Failure) -> tuple[str, str | None]:
         """The advice on a flake, and the command that quarantines it, unless that would be unwise."""
         track = self.track
         history = track.history
-        advice, words = self._bound() if kind == "mismatch" else ("", [])
+        if kind == "mismatch":
+            advice, words = self._bound()
+        else:
+            advice, words = ("", [])
         if self._entries_here():
             return f"{advice} The bound of its entry does not excuse that.", None
         if track.total(kind)[0] < 2:
@@ -419,7 +446,9 @@ def for_entries(
     """`still_flaking` has, for an expired entry, the actions of the flakes that it would hold."""
     namesakes = Counter(row.test for _, row in quarantine if row.source == "registry")
     for status, row in quarantine:
-        scope = f"With {row.when}: " if row.when else ""
+        scope = ""
+        if row.when:
+            scope = f"With {row.when}: "
         flakes = still_flaking.get(status.entry, [])
         for kind, title, detail, words in _entry_steps(
             status, row, flakes, namesakes[row.test] == 1, commands
@@ -446,11 +475,15 @@ def _entry_steps(
 ) -> Iterator[tuple[ActionKind, str, str, list[str] | None]]:
     """A step has no words where a command would touch other entries too, or needs what only a user knows."""
     when = _when_words(status.entry.when)
-    alone = [row.test, *when] if when or is_unique else None
+    alone = None
+    if when or is_unique:
+        alone = [row.test, *when]
     # Removing an entry and adding it again would lose its issue and its reason.
     renew = ["renew", row.test, *when]
     if flakes:
-        flaking = "its test still flakes" if len(flakes) == 1 else f"{len(flakes):,} of its tests still flake"
+        flaking = "its test still flakes"
+        if len(flakes) != 1:
+            flaking = f"{len(flakes):,} of its tests still flake"
         detail = f"It expired on {row.expires}, and {flaking}. To renew it for 30 days"
         yield "expired", "Expired entry", detail, renew
         return
@@ -483,7 +516,10 @@ def _entry_warnings(status: EntryStatus, row: QuarantineRow, digest: Digest) -> 
             "rotting", "Rots in quarantine", nodeid, detail, command, last_seen=last_failures.get(nodeid)
         )
     if status.misses and status.misses.growing:
-        bound = f", against a bound of {status.entry.max_miss:g}" if status.entry.max_miss else ""
+        if status.entry.max_miss:
+            bound = f", against a bound of {status.entry.max_miss:g}"
+        else:
+            bound = ""
         detail = (
             f"Its misses are growing, up to {status.misses.largest:.3g} times the tolerance{bound}. "
             "Look for a change that lost precision before you allow more."

@@ -74,7 +74,9 @@ class Suite:
         if not sizes:
             return 0, 0, Counter()
         latest = next(commit for commit, size in sizes.items() if size >= WHOLE_SUITE * max(sizes.values()))
-        covering = list(filter(None, map(Matcher(entries).covering, nodeids[latest]))) if entries else []
+        covering = []
+        if entries:
+            covering = list(filter(None, map(Matcher(entries).covering, nodeids[latest])))
         held = sum(any(not entry.expired(today) for entry in own) for own in covering)
         return sizes[latest], held, Counter(chain(*covering))
 
@@ -125,7 +127,9 @@ def build_report(
         if first_test and is_pytest_test(first_test) and (record.runner != "junit" or ".py::" in first_test):
             a_test = first_test
     # The report may be made anywhere. Only a folder that has the tests can show that one has been deleted.
-    checkout = root if root and os.path.isfile(root / a_test.partition("::")[0]) else None
+    checkout = None
+    if root and os.path.isfile(root / a_test.partition("::")[0]):
+        checkout = root
 
     statuses = quarantine.statuses(today, root=checkout)
     entries = [status.entry for status in statuses]
@@ -251,7 +255,9 @@ def _summary(
     failed = sorted(history.sightings)
     verdict = history.sightings[failed[-1]].kind
     latest = history.examples[verdict]
-    finding = latest if isinstance(latest, Finding) else None
+    finding = None
+    if isinstance(latest, Finding):
+        finding = latest
     error = finding and finding.error
     witness = latest.witness if isinstance(latest, Finding) else latest
     label = error.label if error else ""
@@ -296,7 +302,9 @@ def _summary(
 
 def _traceback(found: Finding) -> str:
     """With a child process's own, since the test's then says only that the child died."""
-    quoted = f"\n\n{found.spoken.speaker} printed:\n{found.spoken.quotation}" if found.spoken else ""
+    quoted = ""
+    if found.spoken:
+        quoted = f"\n\n{found.spoken.speaker} printed:\n{found.spoken.quotation}"
     return found.witness.traceback + quoted
 
 

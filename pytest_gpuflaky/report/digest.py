@@ -201,7 +201,9 @@ class Digest:
             environment = record.environment_of(test.worker)
             self._add_attempts(test, environment, number)
             if found := finding_for(test):
-                predecessor = _predecessor(record, hashes, test.nodeid) if found.kind == "flaky" else None
+                predecessor = None
+                if found.kind == "flaky":
+                    predecessor = _predecessor(record, hashes, test.nodeid)
                 self._add_finding(found, number, environment, predecessor)
 
     def failed_lately(self) -> set[str]:
@@ -351,7 +353,10 @@ class Digest:
         machine.tests[found.test.nodeid] += 1
 
     def _add_to_signature(self, found: Finding, number: int, is_new: bool, sites: set[Site]) -> None:
-        signature = found.error.signature or found.error.label if found.error else found.witness.ending
+        if found.error:
+            signature = found.error.signature or found.error.label
+        else:
+            signature = found.witness.ending
         history = self.signatures.setdefault(signature, SignatureHistory(found, number))
         if _worth(found) >= _worth(history.example):
             history.example = found

@@ -113,7 +113,9 @@ def _text(spans: Sequence[Span]) -> str:
     def written(span: Span) -> str:
         if isinstance(span, Link):
             return span.url or span.text
-        return span.text if isinstance(span, Code) else span
+        if isinstance(span, Code):
+            return span.text
+        return span
 
     return printable(" ".join(filter(None, map(written, spans))))
 

@@ -183,13 +183,19 @@ class Finding:
         if attempt.rung == "replay":
             return "in a replay"
         if self.kind == "victim":
-            return "after earlier tests" if attempt.rung == "first" or attempt.replayed else "alone"
-        return "with blocking launches" if attempt.launch_blocking else "with normal launches"
+            if attempt.rung == "first" or attempt.replayed:
+                return "after earlier tests"
+            return "alone"
+        if attempt.launch_blocking:
+            return "with blocking launches"
+        return "with normal launches"
 
     def _result_of(self, attempt: Attempt) -> str:
         if not went_wrong(attempt):
             return attempt.outcome
-        return "ruined the context" if self.kind == "polluter" else "failed"
+        if self.kind == "polluter":
+            return "ruined the context"
+        return "failed"
 
     @property
     def facts(self) -> list[tuple[str, str]]:
@@ -245,16 +251,22 @@ class Finding:
             case "flaky":
                 return self._meaning_of_flake()
             case "crashed":
-                ending = "timed out" if self.witness.ending == "timed_out" else "died"
+                ending = "died"
+                if self.witness.ending == "timed_out":
+                    ending = "timed out"
                 return f"Its process {ending} with no GPU error, so it was not retried"
             case "noted":
                 return self._meaning_without_verdict()
         return _MEANINGS[self.kind]
 
     def _meaning_of_environment(self) -> str:
-        lack = "Something else held the GPU's memory" if self.is_out_of_memory else "It found no usable GPU"
+        lack = "It found no usable GPU"
+        if self.is_out_of_memory:
+            lack = "Something else held the GPU's memory"
         meaning = f"{lack}, so the test is not at fault"
-        return f"{meaning}. It passed on retry" if self.test.outcome == "passed" else meaning
+        if self.test.outcome == "passed":
+            return f"{meaning}. It passed on retry"
+        return meaning
 
     def _meaning_of_flake(self) -> str:
         if self.is_likely_bug:
@@ -271,7 +283,9 @@ class Finding:
             return "It met a GPU error while pytest imported it, where nothing can be retried"
         if not self.error:
             on_a_rank = self.witness.rank is not None
-            return "It failed on a rank with no GPU error, so it was not retried" if on_a_rank else ""
+            if on_a_rank:
+                return "It failed on a rank with no GPU error, so it was not retried"
+            return ""
         if self.spoken and outcome == "passed":
             return "It passed, although another process reported a GPU error meanwhile"
         if any(attempt.ordinary_failure for attempt in self.test.attempts):
@@ -280,7 +294,10 @@ class Finding:
 
     @property
     def diagnose_command(self) -> str:
-        launcher = [] if self.test.first_failed_rank is None else ["--launcher", "LAUNCHER"]
+        if self.test.first_failed_rank is None:
+            launcher = []
+        else:
+            launcher = ["--launcher", "LAUNCHER"]
         return diagnose_line(self.test.nodeid, launcher, self.test.reproduce)
 
     @property
@@ -291,12 +308,16 @@ class Finding:
             return f"Confirm it before you mend anything: {diagnose}"
         match self.kind:
             case "broken":
-                where = "at the blamed line" if self.is_exact and self.blamed else "in the code that it runs"
+                where = "in the code that it runs"
+                if self.is_exact and self.blamed:
+                    where = "at the blamed line"
                 return f"Fix the fault {where}. To dig deeper: {diagnose}"
             case "race":
                 return f"Look for a missing stream or event synchronisation. To measure it: {diagnose}"
             case "victim" if self.culprits:
-                cure = "free the memory" if self.is_out_of_memory else "undo what they leave behind"
+                cure = "undo what they leave behind"
+                if self.is_out_of_memory:
+                    cure = "free the memory"
                 return f"Mend the culprits, not this test: make them {cure}"
             case "victim":
                 return f"No culprit was named in time. To find it: {diagnose}"
@@ -370,7 +391,9 @@ class Finding:
             words += ["--registry", registry]
         if self.error and self.error.code is not None:
             words += ["--error", str(self.error.code)]
-        reason = f"flaky: {self.error.name}" if self.error else "flaky on the GPU"
+        reason = "flaky on the GPU"
+        if self.error:
+            reason = f"flaky: {self.error.name}"
         return shlex.join([*words, "--reason", reason, "--issue", "ISSUE"])
 
 
@@ -380,7 +403,9 @@ def findings_of(record: RunRecord) -> list[Finding]:
     findings = []
     for test in record.tests:
         if finding := finding_for(test) or rank_failure(test):
-            failure = failures.pop(test.nodeid, None) if test.outcome == "failed" else None
+            failure = None
+            if test.outcome == "failed":
+                failure = failures.pop(test.nodeid, None)
             findings.append(replace(finding, failure=failure))
     tests = {test.nodeid: test for test in record.tests}
     for failure in failures.values():
@@ -404,7 +429,9 @@ def finding_for(test: TestRecord) -> Finding | None:
     failed = [attempt for attempt in test.attempts if attempt.outcome == "failed"]
     suspects = with_error or lost or (test.verdict and (failed or list(test.attempts)))
     if not suspects:
-        return Finding(test, test.verdict, Attempt("failed", False)) if test.verdict else None
+        if not test.verdict:
+            return None
+        return Finding(test, test.verdict, Attempt("failed", False))
     witness = next((attempt for attempt in reversed(with_error) if attempt.launch_blocking), suspects[0])
     if test.verdict == "hardware":
         witness = next(filter(card_is_at_fault, with_error), witness)
@@ -414,13 +441,17 @@ def finding_for(test: TestRecord) -> Finding | None:
 def _kind_without_verdict(test: TestRecord, witness: Attempt) -> Kind:
     if test.quarantine and test.outcome == "xfailed":
         return "excused"
-    return "crashed" if test.outcome == "failed" and not witness.error else "noted"
+    if test.outcome == "failed" and not witness.error:
+        return "crashed"
+    return "noted"
 
 
 def rank_failure(test: TestRecord) -> Finding | None:
     """No GPU incident, but pytest's own report does not say where it happened."""
     failed = _on_a_rank(test)
-    return Finding(test, "noted", failed) if failed and test.outcome == "failed" else None
+    if failed and test.outcome == "failed":
+        return Finding(test, "noted", failed)
+    return None
 
 
 def collection_error(failure: Failure) -> Finding | None:
@@ -499,14 +530,20 @@ def retry_seconds(test: TestRecord) -> float:
 def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.1f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+    if seconds < 6000:
+        return f"{seconds / 60:.1f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
 def span(first: str, last: str) -> str:
     """The days of two times in ISO 8601."""
-    return f"on {first[:10]}" if first[:10] == last[:10] else f"from {first[:10]} to {last[:10]}"
+    if first[:10] == last[:10]:
+        return f"on {first[:10]}"
+    return f"from {first[:10]} to {last[:10]}"
 
 
 def place(line: SourceLine) -> str:
     where = f"{line.path}:{line.line}"
-    return f"{where}: {line.text.strip()}" if line.text.strip() else where
+    if line.text.strip():
+        return f"{where}: {line.text.strip()}"
+    return where

@@ -77,7 +77,9 @@ def percent(share: float) -> str:
         return "<0.1%"
     if 0.999 < share < 1:
         return ">99.9%"
-    return f"{share:.1%}" if 0 < share < 0.1 or 0.99 < share < 1 else f"{share:.0%}"
+    if 0 < share < 0.1 or 0.99 < share < 1:
+        return f"{share:.1%}"
+    return f"{share:.0%}"
 
 
 def interval(test: TestSummary) -> str:
@@ -119,7 +121,9 @@ def all_clear(report: Report) -> str:
 def course(test: TestSummary) -> str:
     if test.gone:
         return f"not run since {test.last_run[:10]}"
-    return f"getting {test.trend}" if test.trend else ""
+    if not test.trend:
+        return ""
+    return f"getting {test.trend}"
 
 
 def quarantine_size(report: Report) -> str:
@@ -163,15 +167,21 @@ def reason(row: QuarantineRow) -> str:
         remarks.append(f"largest miss {row.largest_miss:.3g}")
     if row.suggested_max_miss and not row.max_miss:
         remarks.append(f"max_miss {row.suggested_max_miss:g} would keep it running")
-    return f"{row.reason} ({', '.join(remarks)})".strip() if remarks else row.reason
+    if remarks:
+        return f"{row.reason} ({', '.join(remarks)})".strip()
+    return row.reason
 
 
 def age(row: QuarantineRow) -> str:
-    return "unknown" if row.age_days is None else counted(row.age_days, "day")
+    if row.age_days is None:
+        return "unknown"
+    return counted(row.age_days, "day")
 
 
 def expiry(row: QuarantineRow) -> str:
-    return f"{row.expires} (expired)" if row.expired else row.expires or "never"
+    if row.expired:
+        return f"{row.expires} (expired)"
+    return row.expires or "never"
 
 
 def bad_cards(report: Report) -> dict[str, list[Suspect]]:
@@ -198,7 +208,9 @@ def others_phrase(action: Action) -> str:
     """The words before `action.tests`. Empty for a victim, whose text names its culprits."""
     if action.kind == "victim":
         return ""
-    return "It hurt" if action.kind in ("machine", "environment") else "The same goes for"
+    if action.kind in ("machine", "environment"):
+        return "It hurt"
+    return "The same goes for"
 
 
 # Text and Markdown.
@@ -243,7 +255,9 @@ def _actions(report: Report) -> Iterator[Block]:
 
 
 def _item(action: Action) -> Item:
-    seen = f"({span(action.first_seen or action.last_seen, action.last_seen)})" if action.last_seen else ""
+    seen = ""
+    if action.last_seen:
+        seen = f"({span(action.first_seen or action.last_seen, action.last_seen)})"
     label = "File an issue" if action.kind == "no_issue" else "CI job"
     link = Link(label, action.url) if is_web_link(action.url) else ""
     others = _name_tests(others_phrase(action), action.tests)
@@ -278,7 +292,9 @@ def _incidents(report: Report) -> Iterator[Block]:
         if incident.reproduce:
             yield Listing(incident.reproduce)
         if incident.traceback:
-            caption = "Traceback with blocking launches" if incident.launch_blocking else "Traceback"
+            caption = "Traceback"
+            if incident.launch_blocking:
+                caption = "Traceback with blocking launches"
             yield Listing(shorten(incident.traceback, TRACEBACK_CHARACTERS), caption)
     yield from _rest(report.incidents, MOST_INCIDENTS)
 
@@ -491,7 +507,9 @@ def _fold(shares: list[Share], test: TestSummary) -> list[Share]:
     shown = shares[:MOST_SHARES]
     failures = test.failures - sum(s.failures for s in shown)
     runs = test.runs - sum(s.runs for s in shown)
-    return [*shown, Share("all others", failures, runs)] if runs else shown
+    if runs:
+        return [*shown, Share("all others", failures, runs)]
+    return shown
 
 
 def _whereabouts(run: FailedRun) -> str:

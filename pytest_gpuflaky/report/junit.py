@@ -79,7 +79,9 @@ def _is_red(case: Element) -> bool:
 
 def _add_properties(case: Element, test: TestRecord) -> None:
     finding = finding_for(test) or rank_failure(test)
-    facts = dict(finding.facts) if finding else {}
+    facts = {}
+    if finding:
+        facts = dict(finding.facts)
     values = {
         "verdict": test.verdict,
         "confirmed": test.confirmed is False and "false",

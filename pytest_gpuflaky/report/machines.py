@@ -84,7 +84,9 @@ class Fleet:
         dimension, value = site
         if dimension == "host" and self._visible[site].bit_count() == 1:
             return None
-        known = self._digest.cards.get(value) if dimension == "card" else None
+        known = None
+        if dimension == "card":
+            known = self._digest.cards.get(value)
         hosts = history.hosts.keys() | (known.hosts if known else set())
         if len(hosts) > 1:
             return f"card {self._card(value)}"
@@ -105,7 +107,9 @@ class Fleet:
 
     def _runs_without_card(self, site: Site, with_card: int) -> int:
         """The runs since a card was last seen, if so many that it must have been taken out of service."""
-        known = self._digest.cards.get(site[1]) if site[0] == "card" else None
+        known = None
+        if site[0] == "card":
+            known = self._digest.cards.get(site[1])
         if known is None:
             return 0
         end = with_card.bit_length()
@@ -133,7 +137,10 @@ class Fleet:
         hosts = [host or "unknown" for host in _latest_last(history.hosts for history in histories)]
         tests = sum((history.tests for history in histories), Counter[str]())
         if name is None:
-            name = f"host {hosts[0]}" if len(hosts) == 1 else f"{len(hosts):,} hosts, each seen once"
+            if len(hosts) == 1:
+                name = f"host {hosts[0]}"
+            else:
+                name = f"{len(hosts):,} hosts, each seen once"
         return SuspectMachine(
             host=hosts[-1],
             verdict=verdict,
@@ -277,9 +284,13 @@ class Fleet:
         known = self._digest.cards.get(uuid)
         if known is None:
             return uuid
-        host = min(known.hosts) if len(known.hosts) == 1 else ""
+        host = ""
+        if len(known.hosts) == 1:
+            host = min(known.hosts)
         description = " in ".join(filter(None, (known.model, host)))
-        return f"{uuid} ({description})" if description else uuid
+        if description:
+            return f"{uuid} ({description})"
+        return uuid
 
     def suspects(self, machines: list[SuspectMachine], clusters: list[Cluster]) -> list[Suspect]:
         """Each machine once, though its host, its card and a verdict may all point at it."""

@@ -252,9 +252,14 @@ class RunNotice:
 
     @property
     def summary(self) -> str:
-        hosts = ", ".join(self.hosts) if len(self.hosts) < 4 else counted(len(self.hosts), "host")
+        if len(self.hosts) < 4:
+            hosts = ", ".join(self.hosts)
+        else:
+            hosts = counted(len(self.hosts), "host")
         runs = counted(self.runs, "run")
-        return f"In {runs} on {hosts}." if hosts else f"In {runs}."
+        if hosts:
+            return f"In {runs} on {hosts}."
+        return f"In {runs}."
 
 
 @dataclass(frozen=True)
@@ -338,7 +343,10 @@ class Victim:
             where = f"in the suite, usually after {self.usually_after}"
         else:
             where = "in the suite"
-        alone = f", and passed {counted(self.passes_alone, 'attempt')} alone" if self.passes_alone else ""
+        if self.passes_alone:
+            alone = f", and passed {counted(self.passes_alone, 'attempt')} alone"
+        else:
+            alone = ""
         runs = counted(self.runs_in_suite, "run")
         return f"Failed {self.failures_in_suite:,} of {runs} {where}{alone}."
 

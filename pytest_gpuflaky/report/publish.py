@@ -63,7 +63,10 @@ def print_summary(record: RunRecord, settings: Settings, stream: TextIO, verbose
 
     width = shutil.get_terminal_size().columns
     for line in terminal_lines(record, settings, verbose=verbose):
-        text = f" {line.text} ".center(width, "=") if line.is_title else line.text
+        if line.is_title:
+            text = f" {line.text} ".center(width, "=")
+        else:
+            text = line.text
         click.echo(click.style(text, fg=line.colour) if line.colour else text, file=stream)
 
 

@@ -89,7 +89,10 @@ class Track:
         known = [seen for way, seen in digest.failures[self.nodeid].items() if way in flake.signatures]
         for kind in filter(self.runs_with, UNRETRIED):
             alike = [seen for seen in known if (seen[0].kind == "mismatch") == (kind == "mismatch")]
-            history.examples[kind], where = alike[-1] if alike else (Failure(self.nodeid, ""), None)
+            if alike:
+                history.examples[kind], where = alike[-1]
+            else:
+                history.examples[kind], where = (Failure(self.nodeid, ""), None)
             if where and self.runs_with(kind)[-1] == max(history.sightings):
                 history.environment = where
 
@@ -206,7 +209,9 @@ class Track:
         after = _errors_and_runs(marks[split:])
         if after[0] > 1 and excess_p_value(*after, *before) < TREND_P_VALUE:
             return "worse"
-        return "better" if excess_p_value(*before, *after) < TREND_P_VALUE else None
+        if excess_p_value(*before, *after) < TREND_P_VALUE:
+            return "better"
+        return None
 
     def standing_runs(self, kind: Label, now: datetime) -> list[int]:
         """The runs behind a finding that still stands: only side branches', if the default one is cured."""
@@ -215,11 +220,17 @@ class Track:
         on_default = [number for number in failed if not runs[number].on_side_branch]
         if kind in ("flaky", *UNRETRIED):
             # A flake is the same one on every branch.
-            return failed if self._stands(kind, failed, now) else []
+            if not self._stands(kind, failed, now):
+                return []
+            return failed
         if on_default and self._stands(kind, on_default, now):
-            return self._since_last_fix(on_default) if kind == "broken" else on_default
+            if kind == "broken":
+                return self._since_last_fix(on_default)
+            return on_default
         on_side = [number for number in failed if runs[number].on_side_branch]
-        return on_side if on_side and self._stands(kind, on_side, now) else []
+        if on_side and self._stands(kind, on_side, now):
+            return on_side
+        return []
 
     def _since_last_fix(self, failed: list[int]) -> list[int]:
         """A test that was mended and has broken again is broken since the later commit."""
@@ -394,7 +405,9 @@ def left_the_source(nodeid: str, root: Path) -> bool:
 def trend(runs: list[Run]) -> tuple[Literal["run", "day", "week"], list[Period], list[int]]:
     """The unit, the periods, and each run's period, which is negative for a run from before the first."""
     days = [run.started.date() for run in runs]
-    span = (max(days) - min(days)).days + 1 if runs else 0
+    span = 0
+    if runs:
+        span = (max(days) - min(days)).days + 1
     if span < 7 and len(runs) <= MOST_PERIODS:
         return "run", [_period(run.time, [run]) for run in runs], list(range(len(runs)))
     step = 1 if span <= MOST_PERIODS else 7
@@ -417,7 +430,9 @@ def _period(start: str, runs: list[Run]) -> Period:
         else:
             errors += run.has_error
         counts += verdicts
-    rate = (counts.total() + errors) / len(runs) if runs else None
+    rate = None
+    if runs:
+        rate = (counts.total() + errors) / len(runs)
     return Period(start, len(runs), {kind: counts[kind] for kind in LABELS if counts[kind]}, errors, rate)
 
 

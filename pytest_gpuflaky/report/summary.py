@@ -60,7 +60,9 @@ class Entry:
         if any(finding.test.family for finding in (self.finding, *self.alike)):
             return f"{counted(len(self.alike), 'more case')} of this test faulted at the same line"
         more = f"{counted(len(self.alike), 'more test')} failed the same way"
-        return f"{more}, with no retry" if self.finding.error else more
+        if self.finding.error:
+            return f"{more}, with no retry"
+        return more
 
 
 def entries_of(record: RunRecord) -> list[Entry]:
@@ -111,13 +113,17 @@ def terminal_lines(
 ) -> list[Line]:
     """All that a run prints. With `name_registry`, suggested commands say which registry to change."""
     entries = entries_of(record)
-    title = "GPU summary" if record.rank is None else f"GPU summary, rank {record.rank}"
+    title = "GPU summary"
+    if record.rank is not None:
+        title = f"GPU summary, rank {record.rank}"
     if entries:
         title += f": {_tally_of(entries)}"
     if only_notices:
         lines = _titled(title, notice_lines(record))
     else:
-        registry = str(settings.registry) if name_registry else None
+        registry = None
+        if name_registry:
+            registry = str(settings.registry)
         lines = _titled(title, section_lines(record, entries, registry, verbose))
         standings = tally(failure.standing for failure in record.failures)
         lines += _titled(f"Is this failure mine? {standings}", standing_lines(record, verbose))
@@ -128,14 +134,19 @@ def terminal_lines(
 
 
 def _titled(title: str, lines: list[Line]) -> list[Line]:
-    return [Line(title, "cyan", is_title=True), *lines] if lines else []
+    if not lines:
+        return []
+    return [Line(title, "cyan", is_title=True), *lines]
 
 
 def section_lines(
     record: RunRecord, entries: list[Entry], registry: str | None = None, verbose: bool = False
 ) -> list[Line]:
     """Lines are never wrapped, so that each command can be pasted."""
-    shown = len(entries) if verbose else IN_FULL
+    if verbose:
+        shown = len(entries)
+    else:
+        shown = IN_FULL
     lines = [line for entry in entries[:shown] for line in _in_full(entry, registry)]
     lines += _in_brief([entry.finding for entry in entries[shown:]])
     lines += map(Line, run_totals(record))
@@ -149,7 +160,10 @@ def standing_lines(record: RunRecord, verbose: bool = False) -> list[Line]:
     for standing, group in groupby(judged, lambda failure: failure.standing):
         failures = list(group)
         colour = "red" if standing == "new" else "yellow"
-        shown = failures if verbose else failures[:IN_FULL]
+        if verbose:
+            shown = failures
+        else:
+            shown = failures[:IN_FULL]
         lines += [
             Line(plain_line(f"{standing}: {failure.nodeid} ({failure.grounds})"), colour) for failure in shown
         ]
@@ -246,7 +260,10 @@ def job_summary(record: RunRecord, room_bytes: int) -> str:
 
 
 def _summary_parts(record: RunRecord, entries: list[Entry]) -> Iterator[list[Block]]:
-    rank = "" if record.rank is None else f" (rank {record.rank})"
+    if record.rank is None:
+        rank = ""
+    else:
+        rank = f" (rank {record.rank})"
     judged = [failure for failure in record.failures if failure.grounds]
     if judged:
         rows: list[list[Span]] = [
@@ -273,7 +290,10 @@ def _summary_parts(record: RunRecord, entries: list[Entry]) -> Iterator[list[Blo
 
 
 def _table(columns: list[str], rows: list[list[Span]]) -> list[Block]:
-    more = [Paragraph([f"And {len(rows) - TABLE_ROWS:,} more."])] if len(rows) > TABLE_ROWS else []
+    if len(rows) > TABLE_ROWS:
+        more = [Paragraph([f"And {len(rows) - TABLE_ROWS:,} more."])]
+    else:
+        more = []
     return [Table(columns, rows[:TABLE_ROWS]), *more]
 
 
@@ -309,7 +329,9 @@ def _details(entry: Entry) -> Iterator[Block]:
     if finding.spoken and finding.spoken.quotation:
         yield Listing(shorten(finding.spoken.quotation, TRACEBACK_CHARACTERS), "What that process printed")
     if finding.witness.traceback:
-        caption = "Traceback with blocking launches" if finding.is_exact else "Traceback"
+        caption = "Traceback"
+        if finding.is_exact:
+            caption = "Traceback with blocking launches"
         yield Listing(shorten(finding.witness.traceback, TRACEBACK_CHARACTERS), caption)
 
 

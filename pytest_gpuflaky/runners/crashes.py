@@ -62,7 +62,9 @@ class Death(NamedTuple):
 
     @property
     def headline(self) -> str:
-        return f"{self.how} after {self.error.label}" if self.error else self.how
+        if self.error:
+            return f"{self.how} after {self.error.label}"
+        return self.how
 
     @property
     def details(self) -> str:
@@ -85,7 +87,9 @@ def examine_death(
     stacks = _PYTEST_FRAMES.sub("", mask(stacks).partition("\nExtension modules:")[0]).strip()
     quoted = quote(sources, patterns, mask)
     # A process that hangs has no last words, and may have printed any error long before.
-    error = None if end.missed_deadline else classify_last_words(output, patterns)
+    error = None
+    if not end.missed_deadline:
+        error = classify_last_words(output, patterns)
     if error and quoted:
         # Beside the last words, a quotation is only worth keeping if it says who reported that same error.
         names_speaker = quoted.error.name == error.name and quoted.speaker not in (SHARED_OUTPUT, UNNAMED)
@@ -97,7 +101,9 @@ def examine_death(
         all_stacks = f"{stacks[:_SHOWN_CHARACTERS]}\n\n{all_stacks}"
     if quoted and not error:
         error = quoted.error
-    may_hide = _unheard_failure(stacks) if error and not end.missed_deadline else ""
+    may_hide = ""
+    if error and not end.missed_deadline:
+        may_hide = _unheard_failure(stacks)
     output = output[-_SHOWN_CHARACTERS:]
     stacks = stacks[:_SHOWN_CHARACTERS]
     return Death(_how(end), error, output, stacks, all_stacks, quoted, may_hide)
@@ -136,7 +142,9 @@ def result_of(
     if end.missed_deadline:
         # After a failure or a clean pass with blocking launches, a later attempt makes up for it.
         is_made_up = attempt.outcome == "failed" or (status.retrying and not attempt.context_ruined)
-        return so_far if is_made_up else _result_of_death(death(), end, status, so_far, root)
+        if is_made_up:
+            return so_far
+        return _result_of_death(death(), end, status, so_far, root)
     if end.killed or attempt.error or attempt.context_ruined or death().error:
         return so_far
     # Neither we nor a GPU error ended it, so the crash is a failure of its own.

@@ -108,7 +108,10 @@ def _parse(words: Sequence[str]) -> Iterator[Option]:
             yield Option(word, "", [word, *rest])
             return
         spelt = re.fullmatch(r"(--[\w-]+(?==|$)|-(?:LE|SP|VV|F[ASC]|[A-Z]))=?(.*)", word, re.DOTALL)
-        name, value = (_LONG_NAMES.get(spelt[1], spelt[1]), spelt[2]) if spelt else (word, "")
+        if spelt:
+            name, value = (_LONG_NAMES.get(spelt[1], spelt[1]), spelt[2])
+        else:
+            name, value = (word, "")
         if name in _TAKING_A_VALUE and spelt and word == spelt[1]:
             value = next(rest, "")
             yield Option(name, value, [word, value])
@@ -221,7 +224,9 @@ class CtestRunner(ProgramRunner):
         path = self._scratch / "numbers"
         # ctest 3 drops the file's last character.
         path.write_text(f"0,0,0,{','.join(numbers)}\n", encoding="ascii")
-        return ["-I", str(path)] if numbers else []
+        if not numbers:
+            return []
+        return ["-I", str(path)]
 
     def invocation(self, test: ProgramTest) -> Invocation:
         return Invocation(
@@ -234,14 +239,20 @@ class CtestRunner(ProgramRunner):
         if is_as_typed:
             words = self._arguments.without(())
         elif selection := self._selecting(positions):
-            left_out = _SELECTING | _ONCE_A_RUN if self._launches else _SELECTING
+            if self._launches:
+                left_out = _SELECTING | _ONCE_A_RUN
+            else:
+                left_out = _SELECTING
             words = [*selection, *self._arguments.without(left_out)]
         else:
             return {}
         status, results = self._launch(words, positions, self.environ, self.settings.timeout, is_retry=False)
         self._has_failure = any(result.attempt.outcome == "failed" for result in results.values())
         if status and not self._has_failure and not self._stop:
-            self.failure_status = status if status > 0 else 128 - status
+            if status > 0:
+                self.failure_status = status
+            else:
+                self.failure_status = 128 - status
             self.notices.append(Notice(f"ctest ended with status {status}, though no test failed.", "error"))
         # Where ctest is content with its own selection, as under -F, what it left out is not missed.
         self._unrun -= set(positions) if is_as_typed and results and not status else results.keys()
@@ -305,7 +316,9 @@ class CtestRunner(ProgramRunner):
         """Returns ctest's status, and the results by position, with those of the fixtures that it added."""
         self._junit.unlink(missing_ok=True)
         self._outputs.clear()
-        deadline = ["--timeout", f"{limit:g}"] if limit and not self._arguments.value("--timeout") else []
+        deadline = []
+        if limit and not self._arguments.value("--timeout"):
+            deadline = ["--timeout", f"{limit:g}"]
         command = ["ctest", "--output-junit", str(self._junit), *deadline, *words]
         status = self._passthrough.run(command, environ, None, shown=not is_retry).status
         self._launches += 1
@@ -362,9 +375,17 @@ class CtestRunner(ProgramRunner):
             return AttemptResult(attempt)
 
         output = case.findtext("system-out", "").replace("[NON-XML-CHAR-0x1B]", "\x1b")
-        whole = self._logged(case.get("name", ""), occurrence) if _CUT in output else output.encode()
-        raw = output.encode() if whole is None else whole
-        doubt = "But ctest cut its output, and its log lacks the rest." if whole is None else ""
+        if _CUT in output:
+            whole = self._logged(case.get("name", ""), occurrence)
+        else:
+            whole = output.encode()
+        if whole is None:
+            raw = output.encode()
+        else:
+            raw = whole
+        doubt = ""
+        if whole is None:
+            doubt = "But ctest cut its output, and its log lacks the rest."
         path = self._scratch / "test-output"
         path.write_bytes(raw)
         text = self._outputs[position] = read_since(path, 0, self.settings.patterns)
@@ -426,7 +447,10 @@ class CtestRunner(ProgramRunner):
         self.say(f"In the end, {', '.join(counts)}.", "\n".join(failed))
 
     def _final_suite(self) -> Element:
-        suite = Element("testsuite") if self._suite is None else self._suite
+        if self._suite is None:
+            suite = Element("testsuite")
+        else:
+            suite = self._suite
         suite[:] = [_final_case(test) for test in self.tests if test.outcome]
         statuses = [case.get("status") for case in suite]
         suite.set("tests", str(len(statuses)))

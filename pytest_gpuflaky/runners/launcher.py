@@ -129,7 +129,9 @@ class Launcher:
 
     def leftovers(self, but: int = 0) -> list[int]:
         """The processes that tests have started."""
-        found = [] if self.portable else process_tree.descendants(os.getpid())
+        found = []
+        if not self.portable:
+            found = process_tree.descendants(os.getpid())
         return [pid for pid in found if pid != but and pid not in self._spared]
 
     def end_leftovers(self) -> None:
@@ -459,7 +461,10 @@ class Clock:
         if self._status.ending:
             limit = min(ENDING_SECONDS, max(deadlines.test_seconds or math.inf, _LEAST_ENDING_SECONDS))
         elif phase in _RUNNING:
-            limit = deadlines.retry_seconds if self._status.retrying else deadlines.test_seconds
+            if self._status.retrying:
+                limit = deadlines.retry_seconds
+            else:
+                limit = deadlines.test_seconds
         elif phase == Phase.REPLAYING:
             limit = deadlines.replay_seconds
         elif phase == Phase.FINISHED:  # Exit handlers can hang too, but may well outlast a short test.
@@ -471,4 +476,6 @@ class Clock:
             )
         else:
             limit = deadlines.start_seconds if phase < Phase.REPORTING else None
-        return limit if limit is not None and self._stage_seconds > limit else None
+        if limit is not None and self._stage_seconds > limit:
+            return limit
+        return None

@@ -46,11 +46,17 @@ class Output:
             if standard not in self._tees:
                 # One tee for both keeps their order.
                 twin = next((other for other in self._tees if os.path.sameopenfile(other, standard)), None)
-                self._tees[standard] = self._watch(standard) if twin is None else self._tees[twin]
+                if twin is None:
+                    self._tees[standard] = self._watch(standard)
+                else:
+                    self._tees[standard] = self._tees[twin]
             if for_replay and not (self._tees[standard] or standard in self._replay_tees):
                 with contextlib.suppress(OSError):
                     self._replay_tees[standard] = Tee(standard, self._workspace, self._status, keep=False)
-        tees = self._tees | self._replay_tees if for_replay else self._tees
+        if for_replay:
+            tees = self._tees | self._replay_tees
+        else:
+            tees = self._tees
         return {standard: tee.path for standard in standards if (tee := tees.get(standard))}
 
     def _watch(self, standard: int) -> "Tee | None":
@@ -164,7 +170,9 @@ class Tee:
             workspace.hold(pipe, self._inlet)
         os.set_blocking(self._source, False)
         self._copy_path = workspace.streams[standard - 1]
-        self._copy = self._copy_path.open("a+b", buffering=0) if keep else None
+        self._copy = None
+        if keep:
+            self._copy = self._copy_path.open("a+b", buffering=0)
         if self._copy:
             workspace.hold(self._copy_path, self._copy.fileno())
         self._standard = standard

@@ -152,7 +152,9 @@ class ProcessRunner(Runner):
         self.began = time.monotonic()
         process = self.launcher.start(job)
         if job.task is not None and self.plan.verbose:
-            which = "Processes with blocking launches" if job.blocking else "New processes"
+            which = "New processes"
+            if job.blocking:
+                which = "Processes with blocking launches"
             self.notices.append(Notice(f"{which} start {process.start}.", "info"))
 
         end = self.watchdog.watch(process, deadlines, lambda: self.ask(GetStop(wait=False)), self._tick)
@@ -178,7 +180,9 @@ class ProcessRunner(Runner):
         if isinstance(task, FirstRun):
             number = 0
         else:  # The caller of pytest.main() may have been the first, with no job from here.
-            number = self._job.number + 1 if self._job else 1
+            number = 1
+            if self._job:
+                number = self._job.number + 1
         progress = Progress(
             bytes(self.journal.done),
             self.journal.failure_offsets,
@@ -209,7 +213,9 @@ class ProcessRunner(Runner):
             self._progress_at = now + _QUIET_SECONDS
         elif self.status.phase == Phase.REPLAYING and now >= self._progress_at and not task.replay.as_repeats:
             self._progress_at = now + _PROGRESS_SECONDS
-            why = "to find the culprit" if isinstance(task, Retry) else "to put their state back"
+            why = "to put their state back"
+            if isinstance(task, Retry):
+                why = "to find the culprit"
             total = len(task.replay.tests)
             finished = max(0, min(self.status.runs, total) - 1)
             self.say(f"Replaying {counted(total, 'earlier test')} {why}. Finished so far: {finished}.")
@@ -258,7 +264,10 @@ class ProcessRunner(Runner):
 
     def _tests_ended(self) -> TestsEnded:
         journal = self.journal
-        count = self.queue.detach() if self.queue else journal.commits
+        if self.queue:
+            count = self.queue.detach()
+        else:
+            count = journal.commits
         earlier = [ran.earlier for ran in journal.ran if ran.earlier]
         has_problem = any(notice.level == "error" for notice in journal.state.notices)
         return TestsEnded(
@@ -272,7 +281,9 @@ class ProcessRunner(Runner):
             self.fail_and_stop("The journal could not be written, so the run cannot go on in a new process.")
             return [LaunchEnded()]
         if status.replaying:
-            return [] if stop else [self._replay_failed(end)]
+            if stop:
+                return []
+            return [self._replay_failed(end)]
         if status.begun > commits and Phase.SETUP <= status.phase <= Phase.LEAVING and status.index >= 0:
             if stop and stop.interrupted and status.phase != Phase.LEAVING and not self.journal.so_far:
                 name = self.selection()[status.index].nodeid
@@ -287,7 +298,9 @@ class ProcessRunner(Runner):
         if wanted := self.journal.state.repeats_wanted:
             return [RepeatsWanted([each for each in wanted if self.queue is None or self.queue.holds(each)])]
         if status.between_tests and status.phase == Phase.LEAVING:
-            return [] if commits and not status.wants_proof else [LaunchEnded(bool(status.wants_proof))]
+            if commits and not status.wants_proof:
+                return []
+            return [LaunchEnded(bool(status.wants_proof))]
         return [self._died_outside_tests(end, is_first)]
 
     def _died_outside_tests(self, end: End, is_first: bool) -> LaunchEnded:
@@ -374,7 +387,9 @@ class ProcessRunner(Runner):
 
     def selection(self) -> list[SelectedTest]:
         added = self.journal.state.added
-        return [*self._selected, *added] if added else self._selected
+        if added:
+            return [*self._selected, *added]
+        return self._selected
 
     def stop(self) -> Stop | None:
         return self.watchdog.stop
@@ -396,7 +411,9 @@ class ProcessRunner(Runner):
 
 
 def _shell_status(end: End) -> int:
-    return end.status if end.status >= 0 else 128 - end.status
+    if end.status >= 0:
+        return end.status
+    return 128 - end.status
 
 
 def _was_killed_from_outside(end: End) -> bool:

@@ -168,7 +168,9 @@ class ProgramRunner(Runner):
 
     def _begin(self, positions: Sequence[int]) -> None:
         self._began_at = time.time()
-        results = {} if self._stop else self._run_first(positions)
+        results = {}
+        if not self._stop:
+            results = self._run_first(positions)
         for position, result in sorted(results.items()):
             test = self.tests[position]
             attempt = result.attempt
@@ -198,7 +200,9 @@ class ProgramRunner(Runner):
         """Its repeats are evidence for a release. None is retried, and the worst stands for the test."""
         test = self.tests[position]
         results = [self._examined(first)]
-        repeats = self.settings.repeat if self.settings.quarantined != "skip" else 1
+        repeats = 1
+        if self.settings.quarantined != "skip":
+            repeats = self.settings.repeat
         while len(results) < repeats and results[-1].attempt.outcome == "passed" and not self._stop:
             self._began_at = time.time()
             result, _ = self._run_again(position, self.environ, self.settings.timeout)
@@ -282,7 +286,10 @@ class ProgramRunner(Runner):
             error = quoted.error if quoted else None
         if error and not test.first_output:
             test.first_output = text
-        message = f"It {how} after {error.label}." if error else f"It {how}."
+        if error:
+            message = f"It {how} after {error.label}."
+        else:
+            message = f"It {how}."
         # Masked before it is cut, since half a secret would not be recognised.
         tail = mask(text[-4 * _SHOWN_CHARACTERS :]).strip()[-_SHOWN_CHARACTERS:]
         attempt = replace(
@@ -305,7 +312,10 @@ class ProgramRunner(Runner):
     def take_signal(self, number: int) -> None:
         """The command gets it too, and some time to obey. A second one leaves it none."""
         if number in STOPPING:
-            self._obey_by = 0.0 if self.signal_number else time.monotonic() + _SECONDS_TO_OBEY
+            if self.signal_number:
+                self._obey_by = 0.0
+            else:
+                self._obey_by = time.monotonic() + _SECONDS_TO_OBEY
             self.signal_number = self.signal_number or number
             self.request_stop(
                 Stop(f"The run was stopped by {signal.Signals(number).name}.", interrupted=True)
@@ -360,7 +370,9 @@ class ExecRunner(ProgramRunner):
             return {}
         result, _ = self._execute(self.environ, self.settings.timeout, needs_output=False)
         # What a signal cut short has neither passed nor failed.
-        return {} if self.signal_number else {0: result}
+        if self.signal_number:
+            return {}
+        return {0: result}
 
     def _run_again(
         self, position: int, environ: Mapping[str, str], limit: float | None
@@ -385,12 +397,17 @@ class ExecRunner(ProgramRunner):
         copy = self._passthrough.copy
         logs = [log.text for log in read_logs(settings.logs, marks, None, settings.patterns)]
         text = "\n".join([*logs, read_since(copy, 0, settings.patterns)])
-        doubt = "But not all of the output could be kept, to be read." if end.lost_output else ""
+        doubt = ""
+        if end.lost_output:
+            doubt = "But not all of the output could be kept, to be read."
         if has_passed:
             return AttemptResult(attempt, may_hide=doubt), text
 
         if not self._has_failed and end.status:
-            self.failure_status = end.status if end.status > 0 else 128 - end.status
+            if end.status > 0:
+                self.failure_status = end.status
+            else:
+                self.failure_status = 128 - end.status
         self._has_failed = True
         ending: Ending = "finished"
         how = f"exited with status {end.status}"
@@ -450,7 +467,10 @@ class Passthrough:
         with contextlib.ExitStack() as stack:
             copy = stack.enter_context(self.copy.open("wb", buffering=0))
             # One channel for both keeps the order of their lines.
-            targets = [1] if os.path.sameopenfile(1, 2) or not shown else [1, 2]
+            if os.path.sameopenfile(1, 2) or not shown:
+                targets = [1]
+            else:
+                targets = [1, 2]
             channels = [_channel_like(target) for target in targets]
             readers = [
                 in_background(self._relay, source, target if shown else None, copy)
@@ -468,7 +488,9 @@ class Passthrough:
             try:
                 timed_out = self._wait(group, None if limit is None else began + limit)
                 seconds = time.monotonic() - began
-                stacks = take_stacks(dict.fromkeys(group.members(), "")) if timed_out else ""
+                stacks = ""
+                if timed_out:
+                    stacks = take_stacks(dict.fromkeys(group.members(), ""))
                 # A child such as `tee` may have a little left to write.
                 for reader in readers:
                     reader.join(_FLUSH_SECONDS)
@@ -565,7 +587,9 @@ def _refill(pipe: int, content: bytes | None) -> bytes:
     """Replace what waits in a pipe, by default with itself. Returns what was there."""
     with open(f"/proc/self/fd/{pipe}", "wb") as writer:
         has_data = _events_of(pipe) & select.POLLIN
-        waiting = os.read(pipe, fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ)) if has_data else b""
+        waiting = b""
+        if has_data:
+            waiting = os.read(pipe, fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ))
         writer.write(waiting if content is None else content)
     return waiting
 

@@ -76,7 +76,9 @@ class RankState:
 
     @property
     def exit(self) -> channel.RankExit | None:
-        return self.request if isinstance(self.request, channel.RankExit) else None
+        if not isinstance(self.request, channel.RankExit):
+            return None
+        return self.request
 
     @property
     def has_left(self) -> bool:
@@ -90,7 +92,10 @@ class RankState:
 
     def catch_up(self, launcher_is_gone: bool) -> None:
         """A death is looked for first, so that all that the rank wrote before it is read."""
-        is_dead = not is_held(self.files.lock) if self._has_lock else launcher_is_gone
+        if self._has_lock:
+            is_dead = not is_held(self.files.lock)
+        else:
+            is_dead = launcher_is_gone
         self.marks += read(self.files.marks, len(self.marks)).decode()
         self.read_commits()
         for message in self._messages.messages():
@@ -101,8 +106,14 @@ class RankState:
         if is_dead and self.died_at is None:
             self.was_terminated = not _is_empty(self.files.terminated)
             # A fatal signal's trace dates it better than a poll does.
-            trace = self.files.terminated if self.was_terminated else self.workspace.stacks
-            self.died_at = time.time() if _is_empty(trace) else trace.stat().st_mtime
+            if self.was_terminated:
+                trace = self.files.terminated
+            else:
+                trace = self.workspace.stacks
+            if _is_empty(trace):
+                self.died_at = time.time()
+            else:
+                self.died_at = trace.stat().st_mtime
 
     def _take(self, message: channel.Request | channel.News) -> None:
         match message:
@@ -158,7 +169,10 @@ class RankState:
         workspace = self.workspace
         end = self._end
         patterns = settings.patterns if settings else ()
-        logs = settings.logs if settings and self.status.runs else ()
+        if settings and self.status.runs:
+            logs = settings.logs
+        else:
+            logs = ()
         captures = (read_since(path, 0, patterns) for path in workspace.captures)
         sources = [
             Source("\n".join(filter(None, captures))),
@@ -192,7 +206,9 @@ class RankState:
             return own._replace(state="waiting")
         if result.attempt.ending == "crashed" and self._end.killed and not self.failed_at:
             return own._replace(state="terminated")
-        return own._replace(state="xfailed") if self.letter == channel.XFAILED else own
+        if self.letter == channel.XFAILED:
+            return own._replace(state="xfailed")
+        return own
 
 
 def _is_empty(path: Path) -> bool:
@@ -360,7 +376,10 @@ class Launch:
         if len(ranks) > 1 and any(rank.died_at or rank.failed_at for rank in ranks):
             grace = GRACE_SECONDS
             if all(rank.failed_at for rank in late) and not any(rank.died_at for rank in ranks):
-                grace = _FAILED_CLEANUP_SECONDS if len(late) < len(ranks) else _CLEANUP_SECONDS
+                if len(late) < len(ranks):
+                    grace = _FAILED_CLEANUP_SECONDS
+                else:
+                    grace = _CLEANUP_SECONDS
             if self._since("failure") > grace:
                 return self._cut(late, None)
         elif limit == math.inf and late[0].stage != "finish":
@@ -379,7 +398,9 @@ class Launch:
         late[0].read_status()
         selection = late[0].workspace.read_selection()
         position = late[0].status.index
-        name = selection[position].nodeid if 0 <= position < len(selection) else "a test"
+        name = "a test"
+        if 0 <= position < len(selection):
+            name = selection[position].nodeid
         self._say(
             f"Still waiting for {name_ranks(rank.number for rank in late)} in {name}, which "
             f"{name_ranks(rank.number for rank in skipping)} skipped or xfailed {PATIENCE_SECONDS:g} s ago. "
@@ -430,7 +451,10 @@ class Launch:
         ranks = self.ranks
         was_stopped = is_stopped()
         channel.send(self.folder.orders, LEAVE)
-        self.shown = self.shown if self._step < 2 and not was_stopped else ()
+        if self._step < 2 and not was_stopped:
+            self.shown = self.shown
+        else:
+            self.shown = ()
         if was_stopped:
             self._signal([rank for rank in ranks if not rank.letter], signal.SIGINT)
         has_failure = any(rank.failed_at for rank in ranks)
@@ -438,7 +462,10 @@ class Launch:
             seconds = _SHORT_CLEANUP_SECONDS  # A teardown that needs every rank never ends.
             has_failure = True
         elif has_failure:
-            seconds = GRACE_SECONDS if len(ranks) > 1 else _FAILED_CLEANUP_SECONDS
+            if len(ranks) > 1:
+                seconds = GRACE_SECONDS
+            else:
+                seconds = _FAILED_CLEANUP_SECONDS
         else:
             seconds = min(_CLEANUP_SECONDS, self.limits.get("test") or math.inf)
 

@@ -128,7 +128,9 @@ class RankRunner(Runner):
             status = launch.wait_for_exit(math.inf, self._is_interrupted)
             if status is None:
                 return proof.INTERRUPTED
-            return status if status >= 0 else 128 - status
+            if status >= 0:
+                return status
+            return 128 - status
         exits = [rank.exit for rank in launch.ranks if rank.exit]
         if exits and len(exits) == len(launch.ranks) and not self._is_interrupted():
             launch.answer(None)  # Such as for a wrong argument, which they are about to name.
@@ -137,7 +139,9 @@ class RankRunner(Runner):
         self._clear_up()
         if stop := self.stop():
             self.say(stop.reason)
-            return proof.INTERRUPTED if stop.interrupted else proof.TESTS_FAILED
+            if stop.interrupted:
+                return proof.INTERRUPTED
+            return proof.TESTS_FAILED
         how, details = self._why_it_ended()
         self.say(f"No test was run: {how}.", details if launch.is_whole else "")
         return proof.USAGE_ERROR if launch.problem else proof.TESTS_FAILED
@@ -149,7 +153,9 @@ class RankRunner(Runner):
         nodeids = collections[0].nodeids
         pairings = [channel.counterparts(nodeids, collection.nodeids) for collection in collections]
         for collection, own_ids in zip(collections, pairings, strict=True):
-            on_rank_0 = dict(zip(own_ids, nodeids, strict=True)) if own_ids and mode != "only" else {}
+            on_rank_0 = {}
+            if own_ids and mode != "only":
+                on_rank_0 = dict(zip(own_ids, nodeids, strict=True))
             for own_id, hold in collection.holds.items():
                 nodeid = on_rank_0.get(own_id, own_id)
                 if nodeid not in holds or (holds[nodeid].lets_run(mode) and not hold.lets_run(mode)):
@@ -231,7 +237,9 @@ class RankRunner(Runner):
         if not problem and any(rank.status.journal_failed for rank in launch.ranks):
             problem = "A rank could not write its journal, so some results may be missing."
         if not problem and statuses == {0} and status != 0 and not self._is_interrupted():
-            how = "did not exit in time" if status is None else f"exited with status {status}"
+            how = "did not exit in time"
+            if status is not None:
+                how = f"exited with status {status}"
             problem = f"The command {how} after every rank had passed."
         if problem:
             self.notices.append(Notice(problem, "error"))
@@ -461,7 +469,9 @@ class RankRunner(Runner):
             if wanted := self.journals[0].state.repeats_wanted:
                 return [RepeatsWanted(wanted)]
             wants_proof = bool(ranks[0].status.wants_proof)
-            return [] if self._commits and not wants_proof else [LaunchEnded(wants_proof)]
+            if self._commits and not wants_proof:
+                return []
+            return [LaunchEnded(wants_proof)]
         return [self._ended_outside_tests(has_quit)]
 
     def _is_done(self, position: int) -> bool:
@@ -483,7 +493,9 @@ class RankRunner(Runner):
 
     def _attempt_ended(self, in_test: Sequence[RankState], task: FirstRun | Resume) -> AttemptEnded:
         position = in_test[0].status.index
-        pending = task.pending if isinstance(task, Resume) else None
+        pending = None
+        if isinstance(task, Resume):
+            pending = task.pending
         is_retry = pending is not None and pending.index == position and pending.in_place
         rank, result = self._last_result(is_retry)
         if rank.was_cut and rank.missed and not (is_retry or self.settings.timeout):
@@ -545,7 +557,10 @@ class RankRunner(Runner):
         return ranks[cause.rank], result
 
     def _death(self, rank: RankState) -> Death:
-        journal = self.journals[rank.number] if self.journals else JournalReader(rank.workspace.journal)
+        if self.journals:
+            journal = self.journals[rank.number]
+        else:
+            journal = JournalReader(rank.workspace.journal)
         return rank.death(journal, getattr(self, "settings", None), self.mask)
 
     def _why_it_ended(self) -> tuple[str, str]:
@@ -555,12 +570,17 @@ class RankRunner(Runner):
             text = launch.problem or launch.why_not_whole()
             return text[0].lower() + text[1:].rstrip("."), self.mask(launch.last_output)
         rank = min(launch.ranks, key=_blame)
-        name = f"rank {rank.number} on {rank.hello.host}" if launch.ranks[1:] else "the test process"
+        name = "the test process"
+        if launch.ranks[1:]:
+            name = f"rank {rank.number} on {rank.hello.host}"
         death = self._death(rank)
         if rank.exit is None:
             return f"{name} {death.headline}", death.details
         reason, _, details = rank.exit.reason.partition("\n")
-        reason = f" ({reason.rstrip('.:')})" if reason else ""
+        if reason:
+            reason = f" ({reason.rstrip('.:')})"
+        else:
+            reason = ""
         return f"{name} left pytest with status {rank.exit.status}{reason}", details or death.details
 
     # What the loop asks
@@ -571,7 +591,9 @@ class RankRunner(Runner):
 
     def selection(self) -> list[SelectedTest]:
         added = self.journals[0].state.added
-        return [*self._selected, *added] if added else self._selected
+        if added:
+            return [*self._selected, *added]
+        return self._selected
 
     def _is_interrupted(self) -> bool:
         return self._stopped_by() is not None

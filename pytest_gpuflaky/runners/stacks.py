@@ -40,7 +40,9 @@ def take_stacks(names: Mapping[int, str]) -> str:
         if stack:
             alike.setdefault(stack, []).append(names[pid] or f"pid {pid}")
     # A shell says least, and the test process, which comes first in `names`, only waits for its children.
-    first = stacks[0] if len(set(names.values())) == 2 and "" in names.values() else None
+    first = None
+    if len(set(names.values())) == 2 and "" in names.values():
+        first = stacks[0]
     order = sorted(alike, key=lambda stack: ("\n" not in stack, stack == first, len(alike[stack])))
     parts = [f"{', '.join(alike[stack])}:\n{shorten(stack, _STACK_CHARACTERS)}" for stack in order]
     if spy is None and parts:
@@ -68,7 +70,9 @@ def _stack_of(pid: int, spy: str | None, deadline: float) -> str:
         except (OSError, ValueError, subprocess.TimeoutExpired):
             continue
     state = _state(pid)
-    return state + problem if state else ""
+    if not state:
+        return ""
+    return state + problem
 
 
 def _is_helper_thread(thread: dict[str, Any]) -> bool:

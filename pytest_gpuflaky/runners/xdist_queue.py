@@ -121,7 +121,9 @@ class WorkerQueue:
 
     def _answer_steal(self) -> None:
         if self._steal is not None:
-            stolen = self._steal if set(self._steal) <= set(self._pending[_TAKEN:]) else []
+            stolen = []
+            if set(self._steal) <= set(self._pending[_TAKEN:]):
+                stolen = self._steal
             self._give_away(stolen)
             self._relay.offer(("events", [(xdist_events.STOLEN, {"indices": stolen})]))
 

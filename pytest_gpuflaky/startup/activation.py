@@ -136,7 +136,9 @@ class Activation:
 
             self._obstacle = pytest_main.bound_to_host(self._config)
         try:
-            workspace = None if self._obstacle else Workspace.create()
+            workspace = None
+            if not self._obstacle:
+                workspace = Workspace.create()
         except OSError as error:
             workspace = None
             self._obstacle = f"no temporary folder could be made: {error.strerror}"
@@ -166,7 +168,9 @@ class Activation:
         if late and (pytest_main.listeners(config) or pytest_main.is_redirected()):
             hazard = hazard or "a conftest switched the plugin on"
         hazard = hazard or (None if forking.can_fork() else forking.THREADS_HAZARD)
-        go_on = self._go_on if late and hazard is None else None
+        go_on = None
+        if late and hazard is None:
+            go_on = self._go_on
         caller = pytest_main.PytestMainCaller(config, plan, workspace, hazard, go_on)
         if hazard is None or settings.mode == "restart" or settings.timeout:
             self._host = caller
@@ -186,7 +190,10 @@ class Activation:
         if hazard is None:
             decided = late and self._conftest_mentions_blocking()
             # A conftest may have seeded the generator, which must then not be seeded anew.
-            forked = replace(plan, random_state=None) if late else plan
+            if late:
+                forked = replace(plan, random_state=None)
+            else:
+                forked = plan
             kind = TemplateKind(forking.heavy_modules(), False if decided else None)
             result = front.split(forked, workspace, kind, _import_the_rest)
             if isinstance(result, Job):
@@ -272,7 +279,10 @@ class Activation:
         from pytest_gpuflaky.plugin.observing import ObservingProcess
 
         config = self._config
-        settings = pickle.loads(given["settings"]) if given else self._settings(config.option)
+        if given:
+            settings = pickle.loads(given["settings"])
+        else:
+            settings = self._settings(config.option)
         process = ObservingProcess(config, settings._replace(root=config.rootpath), self._environ)
         why = given.get("why_no_restart") or self._why_observe(settings, config.option)
         process.why_no_restart = (

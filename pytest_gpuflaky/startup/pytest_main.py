@@ -193,7 +193,9 @@ class PytestMainCaller:
         """Returns None if pytest is to go on, into a session that only the listeners hear."""
         if not self._listeners:
             status = self._run_tests(None)
-            return self._look_in_caller() if status == pytest.ExitCode.NO_TESTS_COLLECTED else status
+            if status == pytest.ExitCode.NO_TESTS_COLLECTED:
+                return self._look_in_caller()
+            return status
         self._dismiss_plugins()
         self._config.add_cleanup(self._workspace.remove)  # A listener may end the session before the tests.
         self._config.pluginmanager.register(self)
@@ -279,7 +281,9 @@ class PytestMainCaller:
                 _Outlet(sys.stdout, sys.__stdout__, folder / "stdout") as stdout,
                 _Outlet(sys.stderr, sys.__stderr__, folder / "stderr") as stderr,
             ):
-                see_through = self._fork(plan, stdout.inlet, stderr.inlet) if self._hazard is None else None
+                see_through = None
+                if self._hazard is None:
+                    see_through = self._fork(plan, stdout.inlet, stderr.inlet)
                 if see_through is None:
                     plan = replace(plan, apart_from_caller=True)
                     link, process = spawn_supervisor(plan, self._workspace, stdout.inlet, stderr.inlet)
@@ -306,7 +310,9 @@ class PytestMainCaller:
         plan = replace(plan, random_state=None)
         kind = TemplateKind(forking.heavy_modules(), None)
         result = split(plan, self._workspace, kind, lambda: None, use_inlets)
-        return self._run_in_fork(result) if isinstance(result, Job) else result
+        if isinstance(result, Job):
+            return self._run_in_fork(result)
+        return result
 
     def _run_in_fork(self, job: Job) -> NoReturn:
         """The caller's own code must not run on here."""
@@ -374,7 +380,9 @@ class _Outlet(contextlib.ExitStack):
         self._stream = stream
         self._path = path
         self._ended = threading.Event()
-        self.inlet = None if stream is standard else self.enter_context(path.open("ab")).fileno()
+        self.inlet = None
+        if stream is not standard:
+            self.inlet = self.enter_context(path.open("ab")).fileno()
 
     def follow(self) -> None:
         """Call this after the fork, which a thread would rule out."""

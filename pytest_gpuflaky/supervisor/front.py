@@ -122,7 +122,9 @@ def attend(supervisor: Link, wait: Callable[[], int], workspace: Workspace) -> i
         os.write(
             2, f"\ngpuflaky: the supervisor was killed by signal {-status}, so the run fails.\n".encode()
         )
-    return status if status >= 0 else 128 - status
+    if status >= 0:
+        return status
+    return 128 - status
 
 
 @contextlib.contextmanager

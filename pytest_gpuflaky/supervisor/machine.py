@@ -97,7 +97,10 @@ class MachineWatch:
         """The attempt, with what NVML saw while it ran."""
         self._is_watching.wait()
         out_of_memory = attempt.error is not None and attempt.error.category == "memory"
-        own_pids = self._runner.own_pids() if out_of_memory else ()
+        if out_of_memory:
+            own_pids = self._runner.own_pids()
+        else:
+            own_pids = ()
         attempt = self._monitor.examine(attempt, cards, self._runner.test_began_at(), own_pids)
         self.check_cards(wait=False)
         return attempt
@@ -306,7 +309,9 @@ class MemoryKeeper:
         self._pause = pause
         self._say = say
         self._run_id = run_id
-        self._workers = _WorkerLeaks(folder, run_id) if folder and run_id else None
+        self._workers = None
+        if folder and run_id:
+            self._workers = _WorkerLeaks(folder, run_id)
         self._leaked_by_peers: tuple[Shortage, list[Kept]] | None = None
         """What other workers had left behind at the test's first failure, if that explains it."""
         self._still_leaked = False
@@ -323,12 +328,16 @@ class MemoryKeeper:
 
     def look(self, cards: tuple[str, ...], test_pid: int) -> None:
         """Call this while the process that ran out of memory lives."""
-        pids = process_tree.descendants(test_pid) if process_tree.AVAILABLE else []
+        pids = []
+        if process_tree.AVAILABLE:
+            pids = process_tree.descendants(test_pid)
         children = [(process_tree.start_tick(pid), pid) for pid in pids if process_tree.uses_gpu(pid)]
         self._scene = self._survey(cards)._replace(own_pids=self._own_pids(), children=children)
 
     def _survey(self, cards: tuple[str, ...]) -> _Scene:
-        kept = self._workers.of_peers() if self._workers else {}
+        kept = {}
+        if self._workers:
+            kept = self._workers.of_peers()
         return _Scene(self._monitor.memory(cards), kept_by_peers=kept)
 
     def share(self, position: int, nodeid: str, reading: Reading) -> None:
@@ -338,14 +347,18 @@ class MemoryKeeper:
         at_start = self._monitor.memory_at_start()
         uuids = tuple(card.uuid for card in reading.cards or ())
         # A healthy run does not wait for an NVML that was slow to start.
-        listed = {card.uuid: card for card in self._monitor.memory(uuids)} if at_start else {}
+        listed = {}
+        if at_start:
+            listed = {card.uuid: card for card in self._monitor.memory(uuids)}
         cards = reading.cards or tuple(
             # With no context of its own, it may still have children that hold memory.
             CardUsage(card.uuid, card.used_bytes, card.total_bytes)
             for card in listed.values()
             if card.used_bytes is not None and card.total_bytes
         )
-        shortage = Shortage.among(cards, reading.skipped_with) if reading.skipped_with else None
+        shortage = None
+        if reading.skipped_with:
+            shortage = Shortage.among(cards, reading.skipped_with)
         if shortage and (culprits := explaining(self._workers.of_everyone(shortage.card.uuid), shortage)):
             self._monitor.note_starved(nodeid, culprits)
 
@@ -353,7 +366,9 @@ class MemoryKeeper:
         own = []
         for card in cards:
             now = listed.get(card.uuid)
-            held = now.held_by(pids) if now else None
+            held = None
+            if now:
+                held = now.held_by(pids)
             if held is None and (card.pooled_bytes or not reading.cards):
                 held = card.pooled_bytes
             elif held is None:
@@ -387,7 +402,9 @@ class MemoryKeeper:
             obstacle = self._exclusion()
         else:  # A process that lived has looked for itself.
             died = attempt.error.category == "setup" and attempt.ending != "finished"
-            obstacle = why_no_gpu(self._environ) if died else ""
+            obstacle = ""
+            if died:
+                obstacle = why_no_gpu(self._environ)
         return result._replace(attempt=replace(attempt, obstacle=obstacle))
 
     def _crowding(self, result: AttemptResult, scene: _Scene, ran: Sequence[Ran] | None) -> str:
@@ -429,7 +446,10 @@ class MemoryKeeper:
             if ran is not None:
                 self._leaked_by_peers = (shortage, leaks)
         lacking = (shortage.requested_bytes or 0) - shortage.card.free_bytes
-        enough = held - lacking if lacking > 0 else held // 2
+        if lacking > 0:
+            enough = held - lacking
+        else:
+            enough = held // 2
         names = ", ".join(holders) or "other processes"
         self._room = _Room(f"GPU memory that others hold: {names}", self._falls_to(uuid, enough, total))
         return (

@@ -39,7 +39,9 @@ def run_group(command: Sequence[str], shared: Path | None, report: Report) -> in
             if os.getppid() != front:  # Nobody is left to report to.
                 launcher.end()
                 _leave(_INTERNAL_ERROR, folder)
-            return _STOPPING[signal.Signals(signals[0])] if signals else None
+            if not signals:
+                return None
+            return _STOPPING[signal.Signals(signals[0])]
 
         try:
             launcher.start({})
@@ -76,7 +78,9 @@ def run_behind_front(
             f"\ngpuflaky: the supervisor was killed by signal {-status}, so the run fails.", file=sys.stderr
         )
     shutil.rmtree(folder, ignore_errors=True)
-    return status if status >= 0 else 128 - status
+    if status >= 0:
+        return status
+    return 128 - status
 
 
 def _new_folder(shared: Path | None) -> Path:

@@ -39,12 +39,16 @@ def split_case(nodeid: str) -> tuple[str, str]:
 
 def tag_in(nodeid: str) -> str | None:
     """None for an id in which nothing is masked."""
-    found = re.search(TAG_PATTERN, nodeid) if MASK in nodeid else None
+    found = None
+    if MASK in nodeid:
+        found = re.search(TAG_PATTERN, nodeid)
     return found[1] if found else None
 
 
 def without_tag(nodeid: str) -> str:
-    return re.sub(TAG_PATTERN, "", nodeid) if MASK in nodeid else nodeid
+    if MASK in nodeid:
+        return re.sub(TAG_PATTERN, "", nodeid)
+    return nodeid
 
 
 def identity(nodeid: str) -> tuple[str, str]:

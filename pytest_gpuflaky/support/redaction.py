@@ -90,7 +90,9 @@ class Redactor:
         function, case = nodeids.split_case(nodeid)
         if not case:
             return nodeid
-        closing = case[case.rfind("]") :] if case.startswith("[") and "]" in case else ""
+        closing = ""
+        if case.startswith("[") and "]" in case:
+            closing = case[case.rfind("]") :]
         untagged = nodeids.without_tag(case.removesuffix(closing))
         masked = self._name(untagged)
         if masked == untagged:
@@ -230,7 +232,9 @@ class Spellings:
                     self._aliases[nodeid] = first
 
     def _field(self, name: str, text: str) -> str:
-        return self._aliases.get(text, text) if name in _TEST_IDS else text
+        if name in _TEST_IDS:
+            return self._aliases.get(text, text)
+        return text
 
 
 def _rewrite(
@@ -245,7 +249,9 @@ def _rewrite(
         if name == "nodeids" and is_clean(value):  # They are most of a record.
             return value
         parts = [_rewrite(name, part, change, is_clean) for part in value]
-        return value if all(map(operator.is_, parts, value)) else kind(parts)
+        if all(map(operator.is_, parts, value)):
+            return value
+        return kind(parts)
     if isinstance(value, str):
         text = change(name, value)
         return value if text == value else text
@@ -270,12 +276,17 @@ def _rewrite(
             changes[field] = MASK
         elif (text := change(field, old)) != old:
             changes[field] = text
-    return replace(value, **changes) if changes else value
+    if changes:
+        return replace(value, **changes)
+    return value
 
 
 @cache
 def _fields_with_text(kind: type) -> tuple[str, ...]:
-    own = fields(kind) if is_dataclass(kind) else ()
+    if is_dataclass(kind):
+        own = fields(kind)
+    else:
+        own = ()
     return tuple(field.name for field in own if field.name not in _OUR_WORDS and field.type not in _NUMBERS)
 
 
@@ -317,7 +328,10 @@ def _as_variables(arguments: tuple[str, ...]) -> dict[str, str]:
     """What a command line was given may come up bare in a message, as a variable's value may."""
     variables = {}
     for position, (previous, word) in enumerate(pairwise(arguments)):
-        flag, value = word.split("=", 1) if word.startswith("--") and "=" in word else (previous, word)
+        if word.startswith("--") and "=" in word:
+            flag, value = word.split("=", 1)
+        else:
+            flag, value = (previous, word)
         if "=" not in flag and is_secret_option(flag, value):
             variables[f"{position}{flag}"] = value
         elif find_secrets(value):
@@ -546,7 +560,10 @@ def _value_at(text: str, position: int, name: str, separator: str) -> tuple[int,
     else:
         bare = re.compile(_HEADER_VALUE if is_header else _BARE_VALUE).match(text, position)
         start = position
-        end = position + len(bare[0].rstrip(" ,;:.)]}\\")) if bare else position
+        if bare:
+            end = position + len(bare[0].rstrip(" ,;:.)]}\\"))
+        else:
+            end = position
     if is_header and (scheme := re.compile(_SCHEME).match(text, start, end)):
         start = scheme.end()
     return start, end, quoted is not None

@@ -142,7 +142,9 @@ class PythonSource:
         while isinstance(node, ast.Attribute):
             attributes.append(node.attr)
             node = node.value
-        head = self.aliases.get(node.id, node.id) if isinstance(node, ast.Name) else "?"
+        head = "?"
+        if isinstance(node, ast.Name):
+            head = self.aliases.get(node.id, node.id)
         return ".".join([head, *reversed(attributes)])
 
     @cached_property
@@ -150,7 +152,9 @@ class PythonSource:
         return {name: value for statement in self.tree.body for name, value in assignments(statement)}
 
     def resolve(self, node: ast.expr) -> ast.expr:
-        return self.constants.get(node.id, node) if isinstance(node, ast.Name) else node
+        if isinstance(node, ast.Name):
+            return self.constants.get(node.id, node)
+        return node
 
     def text_of(self, node: ast.expr, depth: int = 0) -> str:
         """Where part of it is computed, that part's source stands in braces."""
@@ -165,7 +169,9 @@ class PythonSource:
             case ast.FormattedValue(value=inner):
                 return self.text_of(inner, depth + 1)
             case ast.BinOp(left=left, right=right, op=operator):
-                gap = "" if isinstance(operator, ast.Add) else " "
+                gap = " "
+                if isinstance(operator, ast.Add):
+                    gap = ""
                 return self.text_of(left, depth + 1) + gap + self.text_of(right, depth + 1)
             case ast.Call(func=ast.Attribute(attr="format", value=template), args=values):
                 return " ".join(self.text_of(part, depth + 1) for part in (template, *values))
@@ -347,11 +353,15 @@ class _Finder:
 
     def reason(self, call: ast.Call, arguments: list[ast.expr]) -> str:
         given = _keyword(call, "reason") or _keyword(call, "msg") or next(iter(arguments), None)
-        return self.source.text_of(given) if given else ""
+        if not given:
+            return ""
+        return self.source.text_of(given)
 
 
 def _kind(name: str) -> Literal["skip", "xfail"]:
-    return "xfail" if name.endswith("xfail") else "skip"
+    if name.endswith("xfail"):
+        return "xfail"
+    return "skip"
 
 
 def _keyword(call: ast.Call, name: str) -> ast.expr | None:
@@ -377,4 +387,6 @@ def handler_around(filename: str, line: int) -> ast.AST | None:
             blocks.append((node.lineno, node))
         elif (last := getattr(node, "finalbody", None)) and last[0].lineno <= line <= last[-1].end_lineno:
             blocks.append((last[0].lineno, node))
-    return max(blocks, key=lambda each: each[0])[1] if blocks else None
+    if not blocks:
+        return None
+    return max(blocks, key=lambda each: each[0])[1]

@@ -13,8 +13,12 @@ def wilson_interval(failures: int, runs: int) -> tuple[float, float]:
     centre = (failures + weight / 2) / (runs + weight)
     radius = Z_95 * math.sqrt(failures * (runs - failures) / runs + weight / 4) / (runs + weight)
     # Rounding would leave the ends just beside 0 and 1.
-    low = 0.0 if failures == 0 else centre - radius
-    high = 1.0 if failures == runs else centre + radius
+    low = 0.0
+    if failures != 0:
+        low = centre - radius
+    high = 1.0
+    if failures != runs:
+        high = centre + radius
     return low, high
 
 

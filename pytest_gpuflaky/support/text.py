@@ -129,7 +129,9 @@ def markdown_code(text: str, in_table: bool = False) -> str:
     if re.search(r"[<`]|\]\(", text) or (in_table and "|" in text):
         # Renderers disagree about code spans that hold these, so rely on none of them.
         return f"<code>{markdown_text(text)}</code>"
-    return f"`{text}`" if text else ""
+    if not text:
+        return ""
+    return f"`{text}`"
 
 
 def markdown_block(text: str, language: str = "text") -> str:
@@ -163,7 +165,9 @@ def shorten(text: str, limit: int) -> str:
     """At most `limit` characters. The middle goes, since a traceback ends with its point."""
     gap = " [...] "
     half = (limit - len(gap)) // 2
-    return text if len(text) <= limit else text[:half] + gap + text[-half:]
+    if len(text) <= limit:
+        return text
+    return text[:half] + gap + text[-half:]
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:

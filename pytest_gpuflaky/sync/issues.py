@@ -69,7 +69,9 @@ class Cause:
     @property
     def stamps(self) -> list[str]:
         # A signature that only the history gave may differ on the next run, so such tests are stamped too.
-        keys = [f"signature {self.signature}"] if self.signature else []
+        keys = []
+        if self.signature:
+            keys = [f"signature {self.signature}"]
         keys += [f"test {entry.test}" for entry in self.entries if not entry.signature]
         digests = (hashlib.sha256(key.encode(errors="replace")).hexdigest()[:20] for key in keys)
         return [f"<!-- gpuflaky {digest} -->" for digest in dict.fromkeys(digests)]
@@ -122,7 +124,10 @@ def draft_issue(cause: Cause) -> tuple[str, str]:
     tests = [_describe(entry) for entry in cause.entries[:_LISTED_TESTS]]
     if len(cause.entries) > _LISTED_TESTS:
         tests.append(f"- and {len(cause.entries) - _LISTED_TESTS} more")
-    evidence = _evidence(cause, latest) if latest else ["The run history holds no record of it."]
+    if latest:
+        evidence = _evidence(cause, latest)
+    else:
+        evidence = ["The run history holds no record of it."]
     first = cause.entries[0]
     command = redactor().command(_command(first, latest))
     if is_pytest_test(first.test):
@@ -148,7 +153,10 @@ def _title(cause: Cause, latest: Sighting | None) -> str:
     title = f"Quarantined GPU test: {function}"
     if others:
         title += f" and {len(others)} more"
-    label = latest.attempt.error.label if latest and latest.attempt.error else first.error_label
+    if latest and latest.attempt.error:
+        label = latest.attempt.error.label
+    else:
+        label = first.error_label
     if label:
         title += f" ({label})"
     # GitLab notifies whoever a title mentions.
@@ -156,8 +164,13 @@ def _title(cause: Cause, latest: Sighting | None) -> str:
 
 
 def _describe(entry: Entry) -> str:
-    when = f"with {entry.when}" if str(entry.when) else ""
-    until = f"until {entry.expires}" if entry.expires else ""
+    when = ""
+    if str(entry.when):
+        when = f"with {entry.when}"
+    if entry.expires:
+        until = f"until {entry.expires}"
+    else:
+        until = ""
     facts = "; ".join(filter(None, (entry.reason, entry.error_label, when, until)))
     test = _line(redactor().test_id(entry.test))
     return f"- {markdown_code(test)} {markdown_text(_line(facts))}".rstrip()
@@ -190,7 +203,9 @@ def _evidence(cause: Cause, latest: Sighting) -> list[str]:
 
 
 def _outcome_of(attempt: Attempt) -> str:
-    return f"{attempt.outcome} (blocking)" if attempt.launch_blocking else attempt.outcome
+    if attempt.launch_blocking:
+        return f"{attempt.outcome} (blocking)"
+    return attempt.outcome
 
 
 def _command(entry: Entry, latest: Sighting | None) -> str:
@@ -242,7 +257,9 @@ class Comparison:
         link = self._links.resolve(entry.issue)
         if link is None:
             expired = entry.expired(utc_today())
-            detail = "it has expired; renew or remove it" if expired else "`gpuflaky sync --write` files one"
+            detail = "`gpuflaky sync --write` files one"
+            if expired:
+                detail = "it has expired; renew or remove it"
             return Row(entry, "no_issue", detail=detail)
         issue = self._tracker.address.issue_at(link)
         if issue is None:

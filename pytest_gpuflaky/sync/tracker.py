@@ -76,7 +76,9 @@ def origin(url: str) -> tuple[str, str, int] | None:
     except (ValueError, KeyError):
         return None
     is_plain = parts.scheme in ("http", "https") and not re.search(r"[@\\\s]", parts.netloc)
-    return (parts.scheme, parts.hostname, port) if is_plain and parts.hostname else None
+    if is_plain and parts.hostname:
+        return (parts.scheme, parts.hostname, port)
+    return None
 
 
 def find_address(issue_url: str, api_url: str | None, environ: Mapping[str, str]) -> Address:
@@ -91,7 +93,9 @@ def find_address(issue_url: str, api_url: str | None, environ: Mapping[str, str]
         raise _no_tracker("The project's issue tracker is not known")
     parts = urlsplit(link)
     on_gitlab = "/-/" in parts.path or "gitlab" in parts.netloc.lower() or api.endswith("/api/v4")
-    kind: Kind = "gitlab" if on_gitlab and not api.endswith("/api/v3") else "github"
+    kind: Kind = "github"
+    if on_gitlab and not api.endswith("/api/v3"):
+        kind = "gitlab"
     site = f"{parts.scheme}://{parts.netloc.lower()}".replace("://www.github.com", "://github.com")
     ci_api = _api_of_ci(kind, site, environ)
     root = (api or ci_api).removesuffix("/api/v4")
@@ -148,8 +152,12 @@ def _issue_at(site: str, link: str) -> IssueId | None:
         return None
     root = urlsplit(site).path
     path = urlsplit(link).path
-    found = _ISSUE_PATH.fullmatch(path.removeprefix(root)) if path.startswith(root) else None
-    return IssueId(found["project"].rstrip("/"), int(found["number"])) if found else None
+    found = None
+    if path.startswith(root):
+        found = _ISSUE_PATH.fullmatch(path.removeprefix(root))
+    if not found:
+        return None
+    return IssueId(found["project"].rstrip("/"), int(found["number"]))
 
 
 def _api_of_ci(kind: Kind, site: str, environ: Mapping[str, str]) -> str:
@@ -160,7 +168,9 @@ def _api_of_ci(kind: Kind, site: str, environ: Mapping[str, str]) -> str:
     else:
         api = environ.get("CI_API_V4_URL", "")
         server = environ.get("CI_SERVER_URL") or api
-    return api.rstrip("/") if origin(api) and origin(server) == origin(site) else ""
+    if origin(api) and origin(server) == origin(site):
+        return api.rstrip("/")
+    return ""
 
 
 def _usual_api(kind: Kind, site: str) -> str:
@@ -256,7 +266,10 @@ class Client:
         redirects = (301, 302, 303, 307, 308) if method == "GET" else (307, 308)
         for _ in range(MAX_REDIRECTS + 1):
             response = self._send(method, url, content)
-            location = response.headers.get("location") if response.status in redirects else None
+            if response.status in redirects:
+                location = response.headers.get("location")
+            else:
+                location = None
             if not location:
                 return response
             url = _joined(url, location)
@@ -302,7 +315,9 @@ class Client:
 
     def _wait_out(self, seconds: float, tries: int) -> None:
         if seconds > MAX_WAIT_SECONDS or tries >= MAX_TRIES:
-            cure = "" if self._token else ", or set GPUFLAKY_TOKEN for a higher limit"
+            cure = ", or set GPUFLAKY_TOKEN for a higher limit"
+            if self._token:
+                cure = ""
             raise InputError(f"The rate limit of {self.api} is used up. Try again in {seconds:.0f} s{cure}.")
         self._on_wait(f"Waiting {seconds:.0f} s for the tracker's rate limit.")
         time.sleep(seconds)
@@ -317,7 +332,9 @@ class Client:
         elif 300 <= response.status < 400:
             cure = "The project has moved, or the address is wrong: update issue_url or --api-url."
         url = self._safe(response.url.partition("?")[0])
-        reason = f" ({self._safe(said[1])})" if said else ""
+        reason = ""
+        if said:
+            reason = f" ({self._safe(said[1])})"
         return InputError(f"{response.method} {url} was answered with {response.status}{reason}. {cure}")
 
     def _safe(self, text: str) -> str:
@@ -349,7 +366,9 @@ def throttled_for(response: Response, now: float) -> float | None:
 
 def _timestamp(http_date: str) -> float | None:
     parts = email.utils.parsedate_tz(http_date)
-    return email.utils.mktime_tz(parts) if parts else None
+    if not parts:
+        return None
+    return email.utils.mktime_tz(parts)
 
 
 def _next_page(response: Response) -> str | None:
@@ -357,7 +376,9 @@ def _next_page(response: Response) -> str | None:
     if page := response.headers.get("x-next-page"):
         return _with_query(response.url, {"page": page})
     link = re.search(r"""<([^<>]*)>[^<]*\brel=["']?next\b""", response.headers.get("link", ""))
-    return _joined(response.url, link[1]) if link else None
+    if not link:
+        return None
+    return _joined(response.url, link[1])
 
 
 def _with_query(url: str, query: Mapping[str, str]) -> str:

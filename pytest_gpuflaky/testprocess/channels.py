@@ -60,7 +60,10 @@ class BoundedJournal:
         if size > _LARGEST_SHARE * free:
             self._give_up("the tests need the space that is left")
         roomy = failed or size < _TRIMMING_SHARE * free
-        longest = min(LONGEST_SECTION, int(_SECTION_SHARE * free)) if roomy else _TRIMMED_SECTION
+        if roomy:
+            longest = min(LONGEST_SECTION, int(_SECTION_SHARE * free))
+        else:
+            longest = _TRIMMED_SECTION
         self.write(Kind.FAILED if failed else _DONE, position, pack(reports, recorded, longest))
 
     def write_selection(self, selected: object) -> None:
@@ -142,7 +145,10 @@ class Streams:
     def capture_where_known(self, keep: bool) -> None:
         """Make pytest capture into files that the supervisor knows. `keep` what it has captured so far."""
         for standard, (descriptor, _) in pytest_private.capture_files(self._config).items():
-            path = self._workspace.stdout if standard == 1 else self._workspace.stderr
+            if standard == 1:
+                path = self._workspace.stdout
+            else:
+                path = self._workspace.stderr
             with contextlib.suppress(OSError), path.open("w+b", buffering=0) as known:
                 if keep:
                     with open(descriptor, "rb", closefd=False) as captured:

@@ -97,7 +97,10 @@ class OrderlyEnd:
 
     def _finish_session(self, session: pytest.Session, wants_judgement: bool) -> list[str]:
         config = self._config
-        status = pytest.ExitCode.OK if wants_judgement else pytest.ExitCode.INTERRUPTED
+        if wants_judgement:
+            status = pytest.ExitCode.OK
+        else:
+            status = pytest.ExitCode.INTERRUPTED
         with contextlib.suppress(OSError):
             os.chdir(session.startpath)
         hooks = [("pytest_sessionfinish", hook) for hook in self._finishing_hooks(wants_judgement)]
@@ -147,7 +150,9 @@ class OrderlyEnd:
         is_write = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
         if not (is_write or event in _OUTSIDE_EFFECTS):
             return
-        path = str(arguments[0]) if arguments else ""
+        path = ""
+        if arguments:
+            path = str(arguments[0])
         if path != os.devnull and "__pycache__" not in path:
             self._has_given_up = True
             self._give_up_templates()

@@ -90,7 +90,10 @@ class SessionHandover:
         self._config.option.continue_on_collection_errors = True  # The first process went on.
         if folder := process.state.basetemp:
             # xdist's workers share files through the parent of theirs.
-            apart = f"-{process.job.number}" if process.worker else f"{os.sep}process-{process.job.number}"
+            if process.worker:
+                apart = f"-{process.job.number}"
+            else:
+                apart = f"{os.sep}process-{process.job.number}"
             os.makedirs(folder, exist_ok=True)
             pytest_private.set_basetemp(self._config, Path(folder + apart))
         if isinstance(task, Retry) and task.narrow and not self._needs_every_item():
@@ -103,7 +106,9 @@ class SessionHandover:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> bool | None:
         task = self._process.job.task
-        return True if isinstance(task, Resume) and (task.stop or task.lost_because) else None
+        if isinstance(task, Resume) and (task.stop or task.lost_because):
+            return True
+        return None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
@@ -213,7 +218,9 @@ class SessionHandover:
             if pending is None:
                 halt_now(session, task.stop)
             process.status.stop = 1
-        why_not = _why_not_retried(matches[pending.index]) if pending and pending.in_place else ""
+        why_not = ""
+        if pending and pending.in_place:
+            why_not = _why_not_retried(matches[pending.index])
         if not (task.stop or task.lost_because):
             self._check_skips(session, done)
             self._put_state_back(task, process.job.progress.queued if process.worker else to_run, why_not)
@@ -256,8 +263,12 @@ class SessionHandover:
         if following is None and task.replay.optional:
             # It is only for the session's hooks, so no result stands behind it.
             process.end_replay(ReplayEnded(0, put_off=True))
-        interrupted = process.nodeid_at(pending.index) if pending else ""
-        fixture_owners = pending.fixture_owners if pending and in_place else []
+        interrupted = ""
+        if pending:
+            interrupted = process.nodeid_at(pending.index)
+        fixture_owners = []
+        if pending and in_place:
+            fixture_owners = pending.fixture_owners
         replay = SilentReplay(process, self._run, interrupted)
         process.end_replay(replay.run(task.replay, fixture_owners, following))
 
@@ -287,7 +298,9 @@ class SessionHandover:
             session.testsfailed = max(session.testsfailed, process.state.failures)
             ordered = self._run.ordered_results
             self._replay = replay.ReportReplay(process.workspace.journal, progress.journal_bytes, ordered)
-        last = None if progress.last_shown is None else session.items[progress.last_shown]
+        last = None
+        if progress.last_shown is not None:
+            last = session.items[progress.last_shown]
         reported = len({entry.nodeid for entry, finished in zip(selected, done, strict=True) if finished})
         process.streams.unhush()
         process.console.take_over(last, progress.column, reported, failed=bool(progress.failure_offsets))
@@ -296,11 +309,10 @@ class SessionHandover:
     def _retry(self, session: pytest.Session, task: Retry) -> NoReturn:
         process = self._process
         selected = process.selection
-        matches = (
-            self._find_all([False] * len(selected), task.position)
-            if self._narrowing is None
-            else self._find_some(task.positions)
-        )
+        if self._narrowing is None:
+            matches = self._find_all([False] * len(selected), task.position)
+        else:
+            matches = self._find_some(task.positions)
         match = matches[task.position]
         if match is None or any(matches[position] is None for position in task.fixture_owners):
             errors = [report.longreprtext for report in self._unhealthy_collection.values() if report.failed]
@@ -398,7 +410,9 @@ def _why_not_retried(match: Match | None) -> str:
 
 
 def _last_line(texts: list[str]) -> str:
-    return ": " + texts[0].strip().rpartition("\n")[2].removeprefix("E ").strip() if texts else ""
+    if not texts:
+        return ""
+    return ": " + texts[0].strip().rpartition("\n")[2].removeprefix("E ").strip()
 
 
 class Dependencies:
@@ -447,7 +461,10 @@ class Dependencies:
     def _tell(self, item: pytest.Item, outcomes: dict[str, str]) -> None:
         managers = self._plugin.DependencyManager
         marker = item.get_closest_marker("dependency")
-        name = marker.kwargs.get("name") if marker else None
+        if marker:
+            name = marker.kwargs.get("name")
+        else:
+            name = None
         for scope in managers.ScopeCls:
             if manager := managers.getManager(item, scope=scope):
                 for when, outcome in outcomes.items():

@@ -117,7 +117,9 @@ class Digests:
         if kind is FunctionType:
             code = value.__code__
             cells = gc.get_referents(*value.__closure__ or ())
-            held = [code.co_consts, code.co_names, value.__defaults__, cells] if objects else []
+            held = []
+            if objects:
+                held = [code.co_consts, code.co_names, value.__defaults__, cells]
             # A closure holds whatever its maker had at hand, such as a cache.
             inside = self._describe_all(held, min(depth, 2), 0)
             return f"{value.__qualname__}:{code.co_firstlineno}{inside}"
@@ -201,7 +203,9 @@ def _checksum(data: bytes) -> str:
 
 def _fields(value: Any) -> list[object]:
     kind: Any = type(value)
-    fields = dict(vars(value)) if kind.__dictoffset__ else {}
+    fields = {}
+    if kind.__dictoffset__:
+        fields = dict(vars(value))
     public = [each for name, each in fields.items() if not str(name).startswith("_")]
     if public or kind.__hash__ is not object.__hash__:
         return public

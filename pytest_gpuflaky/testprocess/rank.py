@@ -168,8 +168,12 @@ def join(config: pytest.Config, settings: Settings) -> tuple[Peers, channel.Rank
         append(folder.twice, b".")
         raise pytest.UsageError(_TWICE) from None
     hold(peers.own.lock)
-    on_node = os.environ.get("LOCAL_WORLD_SIZE", "") if "TORCHELASTIC_RUN_ID" in os.environ else ""
-    on_node_count = int(on_node) if on_node.isdecimal() else None
+    on_node = ""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        on_node = os.environ.get("LOCAL_WORLD_SIZE", "")
+    on_node_count = None
+    if on_node.isdecimal():
+        on_node_count = int(on_node)
     hello = channel.Hello(peers.size, platform.node(), _getpid(), pytest.__version__, settings, on_node_count)
     setup = peers.ask(hello)
     if setup == channel.OBSERVE:
@@ -257,17 +261,24 @@ class RankProcess(SupervisedProcess):
     # The supervisor watches its own machine. A rank on another does that itself.
 
     def watch_machine(self) -> Stop | None:
-        return ObservingProcess.watch_machine(self) if self.is_remote else None
+        if not self.is_remote:
+            return None
+        return ObservingProcess.watch_machine(self)
 
     def stop(self) -> Stop | None:
         return self._stop or ObservingProcess.stop(self)
 
     def examine(self, attempt: Attempt, cards: tuple[str, ...]) -> Attempt:
-        return ObservingProcess.examine(self, attempt, cards) if self._machine else attempt
+        if self._machine:
+            return ObservingProcess.examine(self, attempt, cards)
+        return attempt
 
     def conclusion(self) -> ProcessSummary:
         self.why_gpu_is_gone()
-        ours = ObservingProcess.conclusion(self) if self.is_remote else ProcessSummary(Environment(), [], [])
+        if self.is_remote:
+            ours = ObservingProcess.conclusion(self)
+        else:
+            ours = ProcessSummary(Environment(), [], [])
         return ours._replace(notices=[*self.state.notices, *self.notices])
 
     def enter(self, stage: channel.Stage) -> None:
@@ -327,7 +338,9 @@ class RankProcess(SupervisedProcess):
 
     def _with_card(self, attempt: Attempt) -> Attempt:
         cards = () if attempt.error or attempt.outcome != "failed" else self.probe.cards_in_use()
-        return replace(attempt, gpu=cards[0]) if len(cards) == 1 and self.peers.size > 1 else attempt
+        if len(cards) == 1 and self.peers.size > 1:
+            return replace(attempt, gpu=cards[0])
+        return attempt
 
     def judge(self, result: AttemptResult | None) -> PendingTest:
         if result and result.attempt.outcome == "failed":
@@ -359,7 +372,9 @@ class RankProcess(SupervisedProcess):
 
     def _meet_after(self, reports: list[pytest.TestReport], stop: Stop | None = None) -> channel.GoOn:
         """Returns only if every rank goes on."""
-        attempt = self._failure_in(reports) if reports else None
+        attempt = None
+        if reports:
+            attempt = self._failure_in(reports)
         if attempt or stop:
             answer = self.peers.ask(channel.Ended(attempt, self.made_every_call, stop))
         else:
@@ -422,7 +437,9 @@ class RankProcess(SupervisedProcess):
 def _letter_for(reports: list[pytest.TestReport]) -> str:
     for report in reports:
         if report.outcome == "skipped" and not is_subtest(report):
-            return XFAILED if hasattr(report, "wasxfail") else SKIPPED
+            if hasattr(report, "wasxfail"):
+                return XFAILED
+            return SKIPPED
     return PASSED
 
 
@@ -469,7 +486,10 @@ class RankSession:
         self._run = run
         run.conclude = self._conclude
         size = self._process.peers.size
-        run.detail = f"{size} ranks" if size > 1 else ""
+        if size > 1:
+            run.detail = f"{size} ranks"
+        else:
+            run.detail = ""
         self._config.pluginmanager.register(self, "gpuflaky-rank")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -606,7 +626,10 @@ class RankSession:
 
     def _announce_exit(self) -> None:
         """No rank exits before all have reported, since a launcher kills the rest when one fails."""
-        status = int(self._session.exitstatus) if self._session else int(pytest.ExitCode.USAGE_ERROR)
+        if self._session:
+            status = int(self._session.exitstatus)
+        else:
+            status = int(pytest.ExitCode.USAGE_ERROR)
         if not self._has_agreed:
             self._process.note_trouble()
         self._process.enter("finish")

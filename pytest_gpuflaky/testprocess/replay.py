@@ -62,7 +62,9 @@ class SilentReplay:
         return ReplayEnded(self._count, self._clock() - self._began, self._ended_differently)
 
     def _item(self, position: int | None) -> pytest.Item | None:
-        return None if position is None else self._process.schedule.items[position]
+        if position is None:
+            return None
+        return self._process.schedule.items[position]
 
     def _replay(self, replay: Replay, following: int | None) -> None:
         status = self._process.status
@@ -133,7 +135,9 @@ class SilentReplay:
     def _probe(self, evidence: AttemptEvidence) -> None:
         item = evidence.item
         ruin = self._process.probe.check(after_teardown=True)
-        reason = None if ruin else item.ihook.pytest_gpuflaky_probe(item=item)
+        reason = None
+        if not ruin:
+            reason = item.ihook.pytest_gpuflaky_probe(item=item)
         if (ruin or reason) and self._reports:
             with own_imports():
                 evidence.take_ruin(ruin or Ruin(0, None), self._reports[-1], False, str(reason or ""))
@@ -142,7 +146,10 @@ class SilentReplay:
         process = self._process
         with own_imports():
             attempt = evidence.attempt(process.blocking.in_force())
-            cards = process.probe.cards_in_use() if attempt.error else ()
+            if attempt.error:
+                cards = process.probe.cards_in_use()
+            else:
+                cards = ()
             return AttemptResult(attempt, pack(self._reports, []), cards=cards)
 
     def _leave(self, evidence: AttemptEvidence) -> NoReturn:

@@ -178,7 +178,10 @@ def _unittest_skips(item: pytest.Item) -> bool:
 def _applies(mark: pytest.Mark) -> bool:
     if mark.name not in _NAMES:
         return False
-    conditions = (mark.kwargs["condition"],) if "condition" in mark.kwargs else mark.args
+    if "condition" in mark.kwargs:
+        conditions = (mark.kwargs["condition"],)
+    else:
+        conditions = mark.args
     if mark.name == "skip" or not conditions:
         return True
     # Asking any other object for its truth could run the project's code, and start CUDA.

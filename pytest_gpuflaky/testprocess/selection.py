@@ -149,7 +149,9 @@ class CollectedTests:
 
     def parameters(self, item: pytest.Item) -> str:
         parameters = parameters_of(item)
-        return ",".join(map(self._digests.of, parameters.values())) if parameters else ""
+        if not parameters:
+            return ""
+        return ",".join(map(self._digests.of, parameters.values()))
 
 
 def names_a_test(config: pytest.Config) -> bool:

@@ -131,10 +131,15 @@ class SupervisedProcess(ObservingProcess):
         self.known_failures = job.known_failures
         self.restarts = True
         self.role = job.role
-        resume = job.task if isinstance(job.task, Resume) else None
+        resume = None
+        if isinstance(job.task, Resume):
+            resume = job.task
         self.pending = resume.pending if resume else None
         self.behind_gap = bool(resume and resume.owes_proof)
-        self._repeats = dict(resume.repeats or {}) if resume else {}
+        if resume:
+            self._repeats = dict(resume.repeats or {})
+        else:
+            self._repeats = {}
         self._earlier_fixtures = set(job.state.wide_fixtures)
         self._noted_fixtures = set(job.state.wide_fixtures)
         self.state = job.state
@@ -234,7 +239,9 @@ class SupervisedProcess(ObservingProcess):
 
     @contextlib.contextmanager
     def replaying(self) -> Iterator[None]:
-        output_paths = self.ask(GetOutputPaths([1, 2], for_replay=True)) if self._uncaptured else {}
+        output_paths = {}
+        if self._uncaptured:
+            output_paths = self.ask(GetOutputPaths([1, 2], for_replay=True))
         self.mark_output()  # An error that the last process printed is no replayed test's.
         self.ask(DrainOutput())
         self.status.phase = Phase.REPLAYING
@@ -409,7 +416,9 @@ class SupervisedProcess(ObservingProcess):
             and (other is item or position not in skipped)
             and not other.get_closest_marker("gpu_isolated")
         ]
-        return tuple(positions) if any(self.schedule.items[each] is item for each in positions) else ()
+        if not any(self.schedule.items[each] is item for each in positions):
+            return ()
+        return tuple(positions)
 
     def note_policy(self, policy: Policy) -> None:
         """The supervisor assumes the usual one, so a test with no marker costs no entry."""

@@ -67,7 +67,10 @@ class WarmStarts:
             process.adopt(result)
             self.on_adoption()
         elif result is not None and not process.state.why_no_template:
-            after = f" after importing {', '.join(kind.imported)}" if kind.imported else ""
+            if kind.imported:
+                after = f" after importing {', '.join(kind.imported)}"
+            else:
+                after = ""
             process.carry(RunState(why_no_template=result + after))
 
     def _shared_files(self) -> set[forking.FileId]:

@@ -232,7 +232,9 @@ class ComparisonMeter:
             finally:
                 self._comparing = False
             # This keeps the type and shape of the answer, be it a bool or an array of them.
-            return result | (result == 0) if excused and result is not None else result
+            if excused and result is not None:
+                return result | (result == 0)
+            return result
 
         setattr(owner, name, measured)
 
@@ -483,7 +485,9 @@ class MemoryFiller:
                 self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
             ) -> Any:
                 name = operator.__name__.partition(".")[0]
-                written = args[0].untyped_storage().nbytes() if name in _TORCH_RESIZERS else 0
+                written = 0
+                if name in _TORCH_RESIZERS:
+                    written = args[0].untyped_storage().nbytes()
                 result = operator(*args, **(kwargs or {}))
                 if name in _TORCH_ALLOCATORS or name in _TORCH_RESIZERS:
                     with contextlib.suppress(RuntimeError):  # A sparse or meta tensor has no such storage.

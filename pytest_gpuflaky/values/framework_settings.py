@@ -36,7 +36,10 @@ def _torch_flag(torch: Any, name: str, stem: str, default: object = _UNKNOWN) ->
 
     def write(value: Any) -> None:
         # Newer releases give a pair for some flags, and take it as two arguments.
-        setter(*value) if isinstance(value, tuple) else setter(value)
+        if isinstance(value, tuple):
+            setter(*value)
+        else:
+            setter(value)
 
     return Setting(f"torch.{name}", getattr(torch._C, f"_get_{stem}"), write, default)
 
@@ -87,7 +90,9 @@ def _torch_default_device(torch: Any) -> Setting:
 
     def read() -> str:
         context = getattr(held, "device_context", None)
-        return "cpu" if context is None else str(context.device)
+        if context is None:
+            return "cpu"
+        return str(context.device)
 
     def write(device: str) -> None:
         torch.set_default_device(None if device == "cpu" else device)
@@ -157,7 +162,10 @@ def _jax_option(jax: Any, name: str, default: object = _UNKNOWN) -> Setting:
 
 def _paddle_flag(paddle: Any, name: str) -> Setting:
     flags = paddle.base.core.globals()
-    default = _UNKNOWN if name in os.environ else flags.get_default(name)
+    if name in os.environ:
+        default = _UNKNOWN
+    else:
+        default = flags.get_default(name)
     return Setting(
         f"paddle.{name}", lambda: flags[name], lambda value: paddle.set_flags({name: value}), default
     )
@@ -178,7 +186,10 @@ def _paddle_device(paddle: Any) -> Setting:
 
 def _paddle_dynamic_mode(paddle: Any) -> Setting:
     def write(dynamic: bool) -> None:
-        paddle.disable_static() if dynamic else paddle.enable_static()
+        if dynamic:
+            paddle.disable_static()
+        else:
+            paddle.enable_static()
 
     return Setting("paddle.in_dynamic_mode", paddle.in_dynamic_mode, write, True)
 
@@ -292,7 +303,9 @@ def imported_module(name: str) -> ModuleType | None:
     module = sys.modules.get(name)
     if type(module) is not ModuleType or module.__name__ != name:
         return None
-    return None if getattr(module.__spec__, "_initializing", False) else module
+    if getattr(module.__spec__, "_initializing", False):
+        return None
+    return module
 
 
 class SettingsTracker:
@@ -401,4 +414,6 @@ def _raw_environ() -> Mapping[Any, Any]:
 def _shown(value: object) -> str:
     if isinstance(value, tuple):
         return "/".join(map(str, dict.fromkeys(value)))
-    return str(getattr(value, "value", value)) if isinstance(value, str) else str(value)
+    if isinstance(value, str):
+        return str(getattr(value, "value", value))
+    return str(value)

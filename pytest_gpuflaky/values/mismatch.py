@@ -57,7 +57,9 @@ def summarise_misses(misses: Sequence[float]) -> Misses | None:
         return None
     largest = max(misses)
     recent = misses[-_RECENT_MISSES:]
-    bound = math.ceil(_HEADROOM * largest) if _HEADROOM * largest <= _LARGEST_BOUND else None
+    bound = None
+    if _HEADROOM * largest <= _LARGEST_BOUND:
+        bound = math.ceil(_HEADROOM * largest)
     # The Mann-Kendall test for a trend, at two standard deviations, and a rise that matters.
     count = len(recent)
     half = count // 2
@@ -75,7 +77,9 @@ def is_mismatch(exception: BaseException) -> bool:
         frames = list(traceback.walk_tb(each.__traceback__))
         texts = [f"{frame.f_code.co_name}(" for frame, _ in frames]
         texts += [linecache.getline(frame.f_code.co_filename, line or 0) for frame, line in frames]
-        message = each.args[0] if each.args and type(each.args[0]) is str else ""
+        message = ""
+        if each.args and type(each.args[0]) is str:
+            message = each.args[0]
         if _COMPARING_CALL.search("\n".join(texts)) or _COMPARING_MESSAGE.search(message):
             return True
     return measure_miss(exception) is not None
@@ -117,7 +121,10 @@ def tolerance_used(actual: Any, expected: Any, tolerance: _Tolerance, equal_nan:
         expected = expected.astype("float64").numpy()
     if type(actual) in _NUMBERS and type(expected) in _NUMBERS:
         both_nan = actual != actual and expected != expected
-        uses = [] if equal_nan and both_nan else _number(actual, expected, tolerance)
+        if equal_nan and both_nan:
+            uses = []
+        else:
+            uses = _number(actual, expected, tolerance)
         sizes = [abs(expected)]
     else:
         uses = []
@@ -125,7 +132,10 @@ def tolerance_used(actual: Any, expected: Any, tolerance: _Tolerance, equal_nan:
         for actual_part, expected_part in _chunks(actual, expected):
             uses.append(_worst(actual_part, expected_part, tolerance, equal_nan))
             sizes.append(float(abs(expected_part).max()))
-    worst = math.inf if any(map(math.isnan, uses)) else max(uses, default=0.0)
+    if any(map(math.isnan, uses)):
+        worst = math.inf
+    else:
+        worst = max(uses, default=0.0)
     return float(worst), max(filter(math.isfinite, sizes), default=0.0)
 
 
@@ -161,7 +171,10 @@ def _misses(exception: BaseException) -> Iterable[float]:
         if caller.f_code.co_name == "assert_allclose":
             return _allclose(local["ox"], local["oy"], given["rtol"], given["atol"], given["equal_nan"])
     if module == "unittest.case" and function == "assertAlmostEqual":
-        allowed = 0.5 * 10.0 ** -local["places"] if local["delta"] is None else _plain(local["delta"])
+        if local["delta"] is None:
+            allowed = 0.5 * 10.0 ** -local["places"]
+        else:
+            allowed = _plain(local["delta"])
         return _number(local["first"], local["second"], lambda _: allowed)
     return _assert_statement(frame, last.tb_lasti)
 
@@ -197,8 +210,14 @@ def _assert_statement(frame: FrameType, raised_at: int) -> Iterable[float]:
     )
     _require(steps[stored + 1] == ("LOAD", steps[stored][1]))  # Not so in `a == b == c`.
     *before, (operation, argument) = steps[:stored]
-    keywords = before.pop()[1] if before[-1][0] == "CONST" else ()
-    loads = before[-2:] if operation == "COMPARE_OP" else before[-argument - 1 :]
+    if before[-1][0] == "CONST":
+        keywords = before.pop()[1]
+    else:
+        keywords = ()
+    if operation == "COMPARE_OP":
+        loads = before[-2:]
+    else:
+        loads = before[-argument - 1 :]
     _require(all(kind == "LOAD" for kind, _ in loads))
     scope = frame.f_globals | dict(frame.f_locals)
     first, *rest = (scope[name] for _, name in loads)
@@ -240,7 +259,8 @@ def _nested(actual: Any, expected: Any, approx: Any) -> Iterator[float]:
         spread = _library(actual) in _ARRAY_LIBRARIES and type(_plain(expected)) in _NUMBERS
         actual = _plain(actual.reshape(-1) if spread else actual)
         expected = _plain(expected)
-        expected = [expected] * len(actual) if spread else expected
+        if spread:
+            expected = [expected] * len(actual)
     kinds = {type(actual), type(expected)}
     if kinds == {dict}:
         _require(
@@ -270,7 +290,9 @@ def _number(actual: Any, expected: Any, tolerance: _Tolerance) -> list[float]:
     actual = _plain(actual)
     expected = _plain(expected)
     _require(type(actual) in _NUMBERS and type(expected) in _NUMBERS)
-    return [] if actual == expected else [abs(actual - expected) / tolerance(abs(expected))]
+    if actual == expected:
+        return []
+    return [abs(actual - expected) / tolerance(abs(expected))]
 
 
 def _allclose(
@@ -317,11 +339,15 @@ def _worst(actual: Any, expected: Any, tolerance: _Tolerance, equal_nan: bool) -
             differs &= (actual == actual) | (expected == expected)
         actual = actual[differs]
         expected = expected[differs]
-        return float((abs(actual - expected) / tolerance(abs(expected))).max()) if len(actual) else 0.0
+        if not len(actual):
+            return 0.0
+        return float((abs(actual - expected) / tolerance(abs(expected))).max())
 
 
 def _plain(value: Any) -> Any:
-    return value.tolist() if _library(value) in _ARRAY_LIBRARIES else value
+    if _library(value) in _ARRAY_LIBRARIES:
+        return value.tolist()
+    return value
 
 
 def _library(value: object) -> str:

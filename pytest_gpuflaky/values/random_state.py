@@ -396,7 +396,9 @@ class EntropyWatch:
 
     def _draw_by(self, caller: FrameType) -> Draw | None:
         frames = [frame for frame, _ in traceback.walk_stack(caller) if not _only_passes_on(frame)]
-        path = project_path(frames[0].f_code.co_filename, self._root) if frames else None
+        path = None
+        if frames:
+            path = project_path(frames[0].f_code.co_filename, self._root)
         if path is None:
             return None
         statements = tuple(

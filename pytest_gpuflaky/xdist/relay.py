@@ -25,7 +25,9 @@ def run_worker(channel: Any, arguments: tuple[Any, ...]) -> None:
     settings: Settings = pickle.loads(given["settings"])
     pinned = pinned_device(settings, given["number"])
     try:
-        workspace = Workspace.create() if given["restart"] else None
+        workspace = None
+        if given["restart"]:
+            workspace = Workspace.create()
     except OSError as error:
         workspace = None
         given["why_no_restart"] = f"no temporary folder could be made: {error.strerror}"
@@ -61,7 +63,9 @@ def pinned_device(
 
     visible = visible_device_ids(os.environ, unanswered)
     if settings.devices == "auto":
-        return {"CUDA_VISIBLE_DEVICES": visible[worker_number % len(visible)]} if visible else {}
+        if not visible:
+            return {}
+        return {"CUDA_VISIBLE_DEVICES": visible[worker_number % len(visible)]}
     position = settings.devices[worker_number % len(settings.devices)]
     if position < len(visible):
         return {"CUDA_VISIBLE_DEVICES": visible[position]}

@@ -208,7 +208,9 @@ def _failed_test(line: str) -> str | None:
     if outcome is None:
         verbose = _FAILED_LAST.search(line)
         has_remark = _ID_END.search(line) is not None
-        return line[: verbose.start()] if verbose and "::" in line and not has_remark else None
+        if verbose and "::" in line and not has_remark:
+            return line[: verbose.start()]
+        return None
     test = line[outcome.end() :]
     for dash in re.finditer(" - ", test):
         before = test[: dash.start()]
@@ -315,7 +317,9 @@ def _lines_of_strings(text: str) -> dict[str, int]:
 
 
 def _read_test(line: int, name: str, value: object) -> Iterator[Taken | Refused]:
-    named = _NAME.fullmatch(name) if len(name) < 2000 else None
+    named = None
+    if len(name) < 2000:
+        named = _NAME.fullmatch(name)
     if named is None:
         yield Refused(line, name, "expected a name such as test_x (__main__.TestFoo)")
         return
