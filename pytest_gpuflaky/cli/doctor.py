@@ -112,7 +112,7 @@ def _damage_problems(damage: Damage, index: int) -> list[str]:
     problems = []
     if count := damage.ecc_errors:
         problems.append(
-            f"{count} uncorrectable ECC error{'s' * (count > 1)} since the driver was loaded. "
+            f"{counted(count, 'uncorrectable ECC error')} since the driver was loaded. "
             f"{reset}; replace it if they return."
         )
     if damage.repair_failed:

@@ -40,7 +40,7 @@ def explain_command(context: click.Context, log: str | None, output_format: str)
     groups = group_errors(_blocks(log or "-"), project_settings().patterns)
     if output_format == "json":
         entries = [
-            _entry(each.error) | {"count": each.count, "first_line": each.first_line} for each in groups
+            _entry(group.error) | {"count": group.count, "first_line": group.first_line} for group in groups
         ]
         click.echo(json_text({"errors": entries}))
     else:

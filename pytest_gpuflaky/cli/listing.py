@@ -71,7 +71,9 @@ def list_command(
     links = Links(settings.root, loaded.issue_url)
     if output_format == "json":
         today = utc_today()
-        rows = [_listing_json(each, links) | {"expired": each.entry.expired(today)} for each in listings]
+        rows = [
+            _listing_json(listing, links) | {"expired": listing.entry.expired(today)} for listing in listings
+        ]
         click.echo(json_text({"entries": rows}))
         return
     for listing in listings:
@@ -170,8 +172,12 @@ def check_command(
     change = None
     if base:
         change = Change(base, settings.root, loaded, listings)
-    warnings = [each for each in findings if each.rule == "expiring" or (change and not change.caused(each))]
-    findings = [each for each in findings if each not in warnings]
+    warnings = [
+        finding
+        for finding in findings
+        if finding.rule == "expiring" or (change and not change.caused(finding))
+    ]
+    findings = [finding for finding in findings if finding not in warnings]
     if output_format == "json":
         totals = {
             "entries": len(listings),
@@ -192,7 +198,8 @@ def check_command(
         result = "No problems"
         if findings:
             result = counted(len(findings), "problem")
-        result += f" and {counted(len(warnings), 'warning')}" if warnings else ""
+        if warnings:
+            result += f" and {counted(len(warnings), 'warning')}"
         size = ""
         if collected:
             size = f", which quarantine {quarantined} of {counted(collected, 'test')}"
@@ -324,7 +331,7 @@ def release_command(
         _show(rows, threshold)
         picked = []
         if only is not None:
-            picked = ["--only", only, *(f"--when={each}" for each in when)]
+            picked = ["--only", only, *(f"--when={condition}" for condition in when)]
         command = shlex.join(["gpuflaky", "release", "--write", *picked])
         _advise(rows, removed, None if write else command, settings.registry)
     else:
@@ -332,11 +339,13 @@ def release_command(
 
 
 def _only(wanted: Entry, listings: list[Listing]) -> list[Listing]:
-    namesakes = [each for each in listings if each.entry.test == wanted.test]
-    exact = [each for each in namesakes if each.entry.identity == wanted.identity]
+    namesakes = [listing for listing in listings if listing.entry.test == wanted.test]
+    exact = [listing for listing in namesakes if listing.entry.identity == wanted.identity]
     if chosen := exact or ([] if str(wanted.when) else namesakes):
         return chosen
-    hint = entry_hint(wanted.test, [each.entry for each in listings]) or "`gpuflaky list` shows them all."
+    hint = (
+        entry_hint(wanted.test, [listing.entry for listing in listings]) or "`gpuflaky list` shows them all."
+    )
     raise InputError(f"--only: there is no such entry for {wanted.test}. {hint}")
 
 

@@ -149,7 +149,9 @@ def _record(runner: "ProgramRunner", started_at: float) -> RunRecord:
     ended = [test for test in runner.tests if test.outcome]
     letters = "".join(OUTCOME_LETTERS[test.outcome] for test in ended if test.outcome)
     failures = [_failure(test) for test in ended if test.outcome == "failed"]
-    failures[_DESCRIBED_FAILURES:] = [replace(each, traceback="") for each in failures[_DESCRIBED_FAILURES:]]
+    failures[_DESCRIBED_FAILURES:] = [
+        replace(failure, traceback="") for failure in failures[_DESCRIBED_FAILURES:]
+    ]
     return RunRecord(
         FORMAT_VERSION,
         os.urandom(16).hex(),

@@ -67,13 +67,16 @@ class _Group(ObservingProcess):
 
     def conclusion(self) -> ProcessSummary:
         runner = self._runner
-        summaries = [each.conclusion for each in runner.exits]
+        summaries = [rank_exit.conclusion for rank_exit in runner.exits]
         environment = self._machine_watch.describe(runner.environ)
         environment = replace(environment, variables=self._presentation.variables)
         if summaries and summaries[0] and summaries[0].environment.host:  # Rank 0 is on another machine.
             environment = summaries[0].environment
         environment = replace(environment, facts={**environment.facts, **self._presentation.facts})
-        notices = [*runner.notices, *(notice for each in runner.journals for notice in each.state.notices)]
+        notices = [
+            *runner.notices,
+            *(notice for journal in runner.journals for notice in journal.state.notices),
+        ]
         notices += [notice for summary in summaries if summary for notice in summary.notices]
         return ProcessSummary(environment, notices, self._machine_watch.leaks)
 
@@ -162,9 +165,11 @@ class Reporter:
 
     def _show_merged(self, position: int, packed: list[bytes]) -> bool:
         """One rank's reports stand for the test. Returns whether it is red."""
-        everyones = [unpack(each) for each in packed]
+        everyones = [unpack(data) for data in packed]
         reports = max((reports for reports, _ in everyones), key=_weight)
-        self._show(position, reports, list(dict.fromkeys(each for _, found in everyones for each in found)))
+        self._show(
+            position, reports, list(dict.fromkeys(warning for _, found in everyones for warning in found))
+        )
         return any(report.failed for report in reports)
 
     def _show(
@@ -239,7 +244,7 @@ class Reporter:
         stats = self._terminal.stats
         for category in list(stats):
             stats[category] = [
-                report for report in stats[category] if not any(report is each for each in old)
+                report for report in stats[category] if not any(report is earlier for earlier in old)
             ]
             if not stats[category]:
                 del stats[category]
@@ -249,11 +254,15 @@ class Reporter:
 
     def _end_as_the_ranks_did(self, session: pytest.Session) -> None:
         exits = self._runner.exits
-        worst = max(exits, key=lambda each: (each.status not in (0, NO_TESTS), each.status), default=None)
+        worst = max(
+            exits,
+            key=lambda rank_exit: (rank_exit.status not in (0, NO_TESTS), rank_exit.status),
+            default=None,
+        )
         if worst is None:
             return
         if worst.status == pytest.ExitCode.TESTS_FAILED and not session.testsfailed:
-            ranks = name_ranks(n for n, each in enumerate(exits) if each.status == worst.status)
+            ranks = name_ranks(n for n, rank_exit in enumerate(exits) if rank_exit.status == worst.status)
             self._runner.notices.append(Notice(f"No test failed, but pytest failed on {ranks}.", "error"))
         if worst.status == pytest.ExitCode.TESTS_FAILED:
             session.shouldfail = worst.reason
@@ -268,7 +277,7 @@ class Reporter:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._status is not None:  # As a hook has set it.
             session.exitstatus = self._status
-        earlier = (each for journal in self._runner.journals for each in journal.state.suite_properties)
+        earlier = (pair for journal in self._runner.journals for pair in journal.state.suite_properties)
         pytest_private.suite_properties(self._config).extend(dict.fromkeys(earlier))
         for number, rank_exit in enumerate(self._runner.exits):
             theirs = rank_exit.conclusion
@@ -285,11 +294,11 @@ class Reporter:
 
 def _weight(reports: Sequence[pytest.TestReport]) -> tuple[bool, ...]:
     """A failure outweighs an xfail, that a pass, and that a skip. Of equals, one with more to tell."""
-    records = [each.gpuflaky for each in reports if hasattr(each, "gpuflaky")]
-    skips = [each for each in reports if each.outcome == "skipped" and not is_subtest(each)]
+    records = [report.gpuflaky for report in reports if hasattr(report, "gpuflaky")]
+    skips = [report for report in reports if report.outcome == "skipped" and not is_subtest(report)]
     return (
-        any(each.outcome == "failed" for each in reports),
-        any(hasattr(each, "wasxfail") for each in skips),
+        any(report.outcome == "failed" for report in reports),
+        any(hasattr(skip, "wasxfail") for skip in skips),
         not skips,
         any(record["first_failed_rank"] is not None for record in records),
         any(attempt["error"] for record in records for attempt in record["attempts"]),

@@ -62,7 +62,9 @@ class CoverageKeeper:
 
 def merge_coverage(paths: list[Path]) -> None:
     current = _current()
-    for path in paths if current else ():
+    if not current:
+        return
+    for path in paths:
         with contextlib.suppress(Exception):
             earlier = sys.modules["coverage"].CoverageData(str(path))
             earlier.read()

@@ -299,7 +299,9 @@ def _weigh(attempts: Sequence[Attempt], policy: Policy) -> Judgement:
         return Judgement("victim", confirmed=False)
 
     first_pass = next(filter(has_passed, attempts), None)
-    blocking_was_ignored = any(each.rung == "blocking" and not each.launch_blocking for each in attempts)
+    blocking_was_ignored = any(
+        attempt.rung == "blocking" and not attempt.launch_blocking for attempt in attempts
+    )
     warning = _OVERWRITTEN if blocking_was_ignored else ""
     if first_pass is None:
         # The last traceback is the one under blocking launches, which names the right line.
@@ -332,7 +334,9 @@ def _blame_machine(judgement: Judgement, attempts: Sequence[Attempt]) -> Judgeme
     if any(map(card_is_at_fault, attempts)):
         return judgement._replace(verdict="hardware", confirmed=True)
     # A failure that stands is the machine's only if the machine still stood in the way at the end.
-    for attempt in attempts if judgement.passed else attempts[-1:]:
+    if not judgement.passed:
+        attempts = attempts[-1:]
+    for attempt in attempts:
         if attempt.obstacle:
             return judgement._replace(verdict="environment", cause=attempt.obstacle, confirmed=True)
     return judgement
@@ -356,7 +360,11 @@ def apply_policy(judgement: Judgement, attempts: Sequence[Attempt], policy: Poli
     # An error that a passing attempt only printed, or caught, is not what the retry cleared.
     cleared = [attempt.error for attempt in attempts if attempt.error and has_failed(attempt)]
     is_allowed = policy.allow_memory_faults or policy.marked_flaky
-    if judgement.verdict == "flaky" and not is_allowed and any(each.breaks_memory_safety for each in cleared):
+    if (
+        judgement.verdict == "flaky"
+        and not is_allowed
+        and any(error.breaks_memory_safety for error in cleared)
+    ):
         cause = (
             "To accept such a fault, mark the test gpu_flaky, quarantine it, "
             "or set --gpuflaky-allow-memory-faults."

@@ -137,7 +137,9 @@ class RunPlanner:
         incident = self._incident
         if incident is None:
             return None
-        stop = self._stop or (Stop(self._lost_because) if self._lost_because else None)
+        stop = self._stop
+        if not stop and self._lost_because:
+            stop = Stop(self._lost_because)
         run_is_red = self._any_failed or self._revisions.any_failed or bool(self._revisions.gap)
         step = incident.next_step(self._replays, run_is_red, stop)
         if step is None:
@@ -462,8 +464,9 @@ class RunPlanner:
         self._any_failed |= any_failed
         facts = self.facts
         is_explained = proof.why_not_green(facts._replace(gap=None, owes_proof=False)) or self._stop
-        for reason in [] if is_explained else proof.why_not_green(facts):
-            self._fail_run(reason)
+        if not is_explained:
+            for reason in proof.why_not_green(facts):
+                self._fail_run(reason)
         return Afterword(list(self._revisions.made.values()), self._replays.cost)
 
 

@@ -129,7 +129,9 @@ class Replays:
 
     def spend(self, count: int, seconds: float, is_red: bool | None = None) -> None:
         self.cost = ReplayCost(self.cost.tests + count, self.cost.seconds + seconds)
-        if self._is_red if is_red is None else is_red:
+        if is_red is None:
+            is_red = self._is_red
+        if is_red:
             self._seconds_while_red += seconds
 
     def ended(self, count: int) -> None:
@@ -281,7 +283,7 @@ class Revisions:
             refusal = refusal or ladder.refusal(attempt, policy, KnownFailures())
             if refusal is None and is_new:
                 refusal = self._spend_retry(attempt, policy)
-        faults = sum(each.rung == "replay" and each.error is not None for each in test.attempts)
+        faults = sum(attempt.rung == "replay" and attempt.error is not None for attempt in test.attempts)
         if refusal is not None:
             self._close_fault(position, f"It met this error when it was replayed. {refusal}")
         elif faults > policy.retries:

@@ -67,7 +67,7 @@ def classify(
             text = text.decode(errors="replace")
         else:
             text = str(text)
-        return root_cause(each.error for each in _read(text, patterns, mask))
+        return root_cause(found.error for found in _read(text, patterns, mask))
     found = [
         (error, link.handled)
         for link in _links_of(exception_or_text)
@@ -119,7 +119,7 @@ def quote_output(text: str, patterns: Sequence[str] = (), *, mask: Mask = str) -
 
 def errors_in_output(text: str, patterns: Sequence[str] = (), *, mask: Mask = str) -> list[GpuError]:
     """Every error that `quote_output` could quote, one for each signature, the likeliest root cause first."""
-    return [each.error for each in _read(text, patterns, mask, Output.counts)]
+    return [found.error for found in _read(text, patterns, mask, Output.counts)]
 
 
 def classify_output(text: str, patterns: Sequence[str] = (), *, mask: Mask = str) -> GpuError | None:
@@ -129,7 +129,7 @@ def classify_output(text: str, patterns: Sequence[str] = (), *, mask: Mask = str
 
 def classify_last_words(text: str, patterns: Sequence[str] = (), *, mask: Mask = str) -> GpuError | None:
     """The GPU error of which a process died, given its output."""
-    return root_cause(each.error for each in _read(text, patterns, mask, Output.explains_death))
+    return root_cause(found.error for found in _read(text, patterns, mask, Output.explains_death))
 
 
 def group_errors(blocks: Iterable[str], patterns: Sequence[str] = ()) -> list[Group]:
@@ -148,7 +148,7 @@ def group_errors(blocks: Iterable[str], patterns: Sequence[str] = ()) -> list[Gr
 def root_cause(errors: Iterable[GpuError | None]) -> GpuError | None:
     """The error that best explains the others; among equals, one that names its kernel, then the first."""
     return min(
-        filter(None, errors), key=lambda each: (distance_from_cause(each), not each.kernel), default=None
+        filter(None, errors), key=lambda error: (distance_from_cause(error), not error.kernel), default=None
     )
 
 
@@ -175,7 +175,7 @@ def _read(text: str, patterns: Sequence[str], mask: Mask, judge: _Judge | None =
     if again and again[0].error.name == found[0].error.name:
         return again
     # A secret such as "700" took the error's own words with it. The error stands, with none of the text.
-    bare = (replace(each.error, message="", signature=each.error.name, kernel=None) for each in found)
+    bare = (replace(one.error, message="", signature=one.error.name, kernel=None) for one in found)
     return [_Found(error, Output(""), 1) for error in bare]
 
 
@@ -190,7 +190,7 @@ def _distinct(text: str, patterns: Sequence[str], judge: _Judge | None) -> list[
         is_better = error.signature not in best or rank < best[error.signature][0]
         if is_better and (judge is None or judge(output, number, match)):
             best[error.signature] = rank, _Found(error, output, number)
-    return [found for _, found in sorted(best.values(), key=lambda each: each[0])]
+    return [found for _, found in sorted(best.values(), key=lambda pair: pair[0])]
 
 
 def _links_of(exception: object) -> Iterator[_Link]:

@@ -226,7 +226,7 @@ def _fits_context(rule: Rule, match: re.Match[str]) -> bool:
     if rule.after and not re.search(rule.after, before):
         return False
     around = before + match.string[match.start() : match.end() + _LOOK_BACK]
-    if not all(re.search(each, around) for each in rule.near):
+    if not all(re.search(cue, around) for cue in rule.near):
         return False
     # A folder named "build" or "tests" says nothing about the failure.
     return not (rule.unless and re.search(rule.unless, re.sub(_FOLDERS, "", around)))

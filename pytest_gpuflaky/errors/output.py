@@ -115,8 +115,8 @@ class Output:
         else:
             speaker = _speaker(self._lines[index])
             near = range(max(0, index - _LAST_LINES // 2), min(len(self._lines), index + _LAST_LINES))
-            shown = [each for each in near if not speaker or _speaker(self._lines[each]) == speaker]
-        lines = [self._lines[each] for each in shown]
+            shown = [number for number in near if not speaker or _speaker(self._lines[number]) == speaker]
+        lines = [self._lines[number] for number in shown]
         if len(lines) > _QUOTED_LINES:
             lines[1 : 2 - _QUOTED_LINES] = ["..."]
         return speaker, "\n".join(map(_cut, lines)).strip("\n")
@@ -131,9 +131,11 @@ class Output:
             kept.update([max(0, traceback.frames[0] - 1), *traceback.frames[:_LAST_LINES]])
         # A long line is left out whole, since half a secret could no longer be masked.
         shown = (
-            each for each in sorted(kept) if each == index or len(lines[each]) < _PASSAGE_LINE_CHARACTERS
+            number
+            for number in sorted(kept)
+            if number == index or len(lines[number]) < _PASSAGE_LINE_CHARACTERS
         )
-        return "\n".join(lines[each] for each in shown)
+        return "\n".join(lines[number] for number in shown)
 
     def _traceback_counts(self, traceback: _Traceback, index: int, ruinous: bool) -> bool:
         if traceback.first_function in _OUTERMOST:

@@ -245,11 +245,13 @@ class _Reader:
 
     def _built_in(self, lines: list[str], shapes: list[bytes], distinct: set[bytes]) -> dict[int, LineMatch]:
         matched = {shape: rules for shape in distinct if (rules := self._rules[shape])}
+        if not matched:
+            return {}
         numeric = {
             rules: [rule.regex for rule in rules if rule.reads_digits] for rules in set(matched.values())
         }
         found = {}
-        for index in compress(count(), map(matched.__contains__, shapes)) if matched else ():
+        for index in compress(count(), map(matched.__contains__, shapes)):
             key: object = shapes[index]
             rules = matched[shapes[index]]
             # Lines of one shape mean the same, except where a rule reads a number.

@@ -103,11 +103,12 @@ class MachineMonitor:
         ours = {}
         pids = own_pids()
         # A healthy run does not wait for an NVML that was slow to start.
-        for card in self.memory() if free else ():
-            # A process that has ended is no longer listed, which says nothing of what it held.
-            is_listed = any(holder.pid in pids for holder in card.holders or ())
-            if is_listed and (held := card.held_by(pids)) is not None:
-                ours[card.uuid] = held
+        if free:
+            for card in self.memory():
+                # A process that has ended is no longer listed, which says nothing of what it held.
+                is_listed = any(holder.pid in pids for holder in card.holders or ())
+                if is_listed and (held := card.held_by(pids)) is not None:
+                    ours[card.uuid] = held
         if not shared:
             for nodeid, culprits in starved_skips(series, free, ours):
                 self.note_starved(nodeid, culprits)

@@ -429,7 +429,7 @@ class FlakeTally:
             first_attempts_failed=first_attempts_failed,
             model=_explaining(by_model, rate),
             spared_models=frozenset(
-                model for model, each in by_model.items() if each.runs > each.failures == 0
+                model for model, tally in by_model.items() if tally.runs > tally.failures == 0
             ),
             misses=tuple(miss for _, miss in misses),
             branches=frozenset(branch for branch, runs in self._on_branch.items() if runs & shown),

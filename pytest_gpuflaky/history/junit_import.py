@@ -445,7 +445,9 @@ def _one_case_a_test(files: Sequence[JUnitFile]) -> list[Case]:
                 green_targets.add(file.path.parent)
     # Newest first, since each goes before those already added.
     for file in sorted(files, key=lambda file: file.path, reverse=True):
-        for case in file.cases if file.is_earlier_attempt else ():
+        if not file.is_earlier_attempt:
+            continue
+        for case in file.cases:
             if case.result != "failed":
                 continue
             last = final.get(case.nodeid)

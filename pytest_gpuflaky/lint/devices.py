@@ -367,7 +367,9 @@ class Guards:
 
     def _follows_a_gate(self, statement: ast.stmt, block: list[ast.stmt]) -> bool:
         if id(block) not in self._first_gates:
-            self._first_gates[id(block)] = next((each.lineno for each in block if self._is_gate(each)), None)
+            self._first_gates[id(block)] = next(
+                (statement.lineno for statement in block if self._is_gate(statement)), None
+            )
         line = self._first_gates[id(block)]
         return line is not None and line < statement.lineno
 

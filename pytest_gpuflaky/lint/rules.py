@@ -145,10 +145,14 @@ def _read(path: Path) -> Configuration | None:
 
 def _misplaced_table(tools: object) -> str | None:
     """Lint would otherwise go on with its defaults, and pass what `strict` was meant to stop."""
-    for name, table in tools.items() if isinstance(tools, dict) else ():
+    if not isinstance(tools, dict):
+        return None
+    for name, table in tools.items():
         if re.fullmatch(r"gpuflaky[-_]lint", name):
             return str(name)
-        for key in table if "gpuflaky" in name and isinstance(table, dict) else ():
+        if "gpuflaky" not in name or not isinstance(table, dict):
+            continue
+        for key in table:
             if key.replace("_", "-") in _KEYS:
                 return str(name)
             if (name, key) != ("gpuflaky", "lint") and difflib.get_close_matches(key.lower(), ["lint"]):

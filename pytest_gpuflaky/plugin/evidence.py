@@ -411,7 +411,9 @@ def is_subtest(report: pytest.TestReport) -> bool:
 
 
 def shown_as(report: pytest.TestReport) -> tuple[str, str]:
-    return "subtest" if is_subtest(report) else str(report.when), report.outcome
+    if is_subtest(report):
+        return "subtest", report.outcome
+    return str(report.when), report.outcome
 
 
 def has_own_format(item: pytest.Item, report: pytest.TestReport) -> bool:
@@ -454,7 +456,9 @@ def _is_mismatch(exception: BaseException) -> bool:
 
 def _summary(exception: BaseException | None, report: pytest.TestReport) -> str:
     crash = getattr(report.longrepr, "reprcrash", None)
-    return str(crash.message if crash else report.longreprtext or type(exception).__name__).strip()
+    if crash:
+        return str(crash.message).strip()
+    return (report.longreprtext or type(exception).__name__).strip()
 
 
 def _traceback(exception: BaseException) -> str:
@@ -492,9 +496,11 @@ def leaves_of(exception: BaseException | None) -> Iterator[BaseException]:
 
 def blamed_line(exception: BaseException | None, item: pytest.Item) -> SourceLine | None:
     """The last line in a test file or conftest, or else in the project, that the error passed through."""
+    if exception is None:
+        return None
     root = item.config.rootpath
     lines: list[tuple[bool, int, SourceLine]] = []
-    for frame, number in traceback.walk_tb(_origin(exception).__traceback__) if exception else ():
+    for frame, number in traceback.walk_tb(_origin(exception).__traceback__):
         name = frame.f_code.co_filename
         if path := project_path(name, root):
             in_tests = Path(name) == item.path or Path(name).name == "conftest.py"

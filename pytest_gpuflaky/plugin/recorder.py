@@ -234,7 +234,10 @@ class Recorder:
             if report.when == "teardown" and not report.failed:
                 return  # Only the attempt has ended, not the test.
         if report.when not in ("setup", "call"):
-            self._end_test(report.nodeid, worker, attached_record(report) if "gpuflaky" in fields else None)
+            record = None
+            if "gpuflaky" in fields:
+                record = attached_record(report)
+            self._end_test(report.nodeid, worker, record)
 
     def _end_test(self, nodeid: str, worker: str | None, record: TestRecord | None) -> None:
         outcome = self._outcomes.pop(worker, "passed")

@@ -76,7 +76,9 @@ class SessionPlugin:
     def pytest_report_header(self) -> str:
         settings = self._settings
         count = self.quarantining.entry_count
-        parts = [f"{self.mode} mode ({self.detail})" if self.detail else f"{self.mode} mode"]
+        parts = [f"{self.mode} mode"]
+        if self.detail:
+            parts[0] += f" ({self.detail})"
         if self.mode == "restart":
             parts.append(f"retries {settings.retries}")
         if settings.timeout and self.mode == "restart":

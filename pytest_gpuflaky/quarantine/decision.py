@@ -134,9 +134,10 @@ class Quarantine:
             reason += f" (misses of up to {entry.max_miss:g} times the tolerance)"
         if link:
             reason += f", see {link}"
+        elif form := self._links.new_issue(entry):
+            reason += f", no issue yet: file one at {form}"
         else:
-            form = self._links.new_issue(entry)
-            reason += f", no issue yet: file one at {form}" if form else ", no issue yet"
+            reason += ", no issue yet"
         # pytest prints a reason as it is, to a terminal or a CI runner that obeys what is in it.
         return AppliedQuarantine(entries, plain_line(reason), note)
 

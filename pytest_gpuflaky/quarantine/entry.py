@@ -243,7 +243,7 @@ class Conditions:
             if values := getattr(self, key):
                 named = key in ("packages", "env")
                 if named:
-                    table[key] = {name: _brief(each) for name, each in values}
+                    table[key] = {name: _brief(condition) for name, condition in values}
                 else:
                     table[key] = _brief(values)
         return table
@@ -552,7 +552,8 @@ def read_marker(bearer: str, args: tuple[object, ...], kwargs: Mapping[str, obje
     table = read_table(kwargs, ("issue", "reason", "error", "max_miss", "expires", "when"))
     if len(args) + ("issue" in table) > 1:
         raise ValueError('give the issue once, and the rest by name: gpu_quarantine("#12", reason="...").')
-    table |= {"issue": args[0]} if args else {}
+    if args:
+        table["issue"] = args[0]
     entry = Entry(bearer, source="marker", **read_fields(table))
     if not str(table.get("issue") or "").strip():  # A placeholder is left to `check`.
         raise ValueError('it needs an issue, as in gpu_quarantine(issue="#12", reason="...").')

@@ -77,7 +77,9 @@ def survey_tests(root: Path, pytest_arguments: Sequence[str] = (), timeout: floa
             lines = (done.stderr.strip() or done.stdout.strip()).splitlines()[-_OUTPUT_LINES_SHOWN:]
             raise InputError("\n  ".join(["pytest could not collect the tests:", *lines]))
         found = json.loads(output.read_text(encoding="utf-8"))
-    markers = [Listing(_marker(**each["table"]), each["place"], each["tests"]) for each in found["markers"]]
+    markers = [
+        Listing(_marker(**marker["table"]), marker["place"], marker["tests"]) for marker in found["markers"]
+    ]
     return Survey(found["nodeids"], markers, found["skipped"], found["broken"])
 
 
@@ -276,9 +278,9 @@ class Change:
             before = parse_registry(registry.path, decode_text(os.fsencode(shown), registry.path.name))
         added = Counter(registry.entries) - Counter(before.entries)
         self._tests = {entry.test for entry in added} | {
-            each.entry.test
-            for each in listings
-            if each.entry.source == "marker" and each.entry.test.partition("::")[0] in marked
+            listing.entry.test
+            for listing in listings
+            if listing.entry.source == "marker" and listing.entry.test.partition("::")[0] in marked
         }
         held_before = {entry.test for entry in before.entries if not entry.expired(utc_today())}
         self._grew = bool(self._tests - held_before) or before.budget != registry.budget

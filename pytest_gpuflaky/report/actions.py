@@ -354,8 +354,9 @@ class TestAdvice:
             model = next((card.name for card in history.environment.gpus), None)
         if words is None or (self.entries and not model):
             return advice, None
-        for name in model.split(" + ") if model else ():
-            words += ["--when", f"gpu={name.removeprefix('NVIDIA ')}"]
+        if model:
+            for name in model.split(" + "):
+                words += ["--when", f"gpu={name.removeprefix('NVIDIA ')}"]
         reason = "flaky: wrong values" if kind == "mismatch" else "flaky"
         issue = None
         if isinstance(found, Finding):
@@ -556,9 +557,9 @@ def _when_words(when: Conditions) -> list[str]:
         else:
             flat[key] = value
     pairs = (
-        f"{key}={each}"
+        f"{key}={text}"
         for key, value in flat.items()
-        for each in ([value] if isinstance(value, str) else value)
+        for text in ([value] if isinstance(value, str) else value)
     )
     # `key===1` would be read as a comparison of its own.
     return [word for pair in pairs for word in ("--when", pair.replace("===", "==", 1))]

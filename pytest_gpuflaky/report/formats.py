@@ -189,7 +189,9 @@ def bad_cards(report: Report) -> dict[str, list[Suspect]]:
     hurt = {test.nodeid for test in report.tests if "hardware" in test.verdicts}
     by_test = defaultdict(list)
     for suspect in report.suspects:
-        for nodeid in hurt.intersection(suspect.tests) if suspect.bad_card else ():
+        if not suspect.bad_card:
+            continue
+        for nodeid in hurt.intersection(suspect.tests):
             by_test[nodeid].append(suspect)
     return by_test
 
@@ -430,8 +432,9 @@ def render_page(report: Report) -> str:
     actions_on = defaultdict(list)
     for action in report.actions:
         actions_on[action.subject].append(action)
-        for nodeid in action.tests if action.kind in ("broken", "unconfirmed", "failing") else ():
-            actions_on[nodeid].append(action)
+        if action.kind in ("broken", "unconfirmed", "failing"):
+            for nodeid in action.tests:
+                actions_on[nodeid].append(action)
     charted = {kind for period in report.trend for kind, _ in _parts(period)}
     return environment.get_template("report.html").render(
         report=report,

@@ -312,7 +312,9 @@ class Fleet:
         aliases = [cluster.value for cluster in clusters if cluster.dimension == "host"]
         for uuid in (cluster.value.split()[0] for cluster in clusters if cluster.dimension == "card"):
             known = self._digest.cards.get(uuid)
-            aliases += [uuid, *known.hosts] if known and len(known.hosts) == 1 else [uuid]
+            aliases.append(uuid)
+            if known and len(known.hosts) == 1:
+                aliases += known.hosts
         kind: Literal["cluster", "set-up"] = "cluster" if first.dimension in _OF_A_MACHINE else "set-up"
         return Suspect(
             kind, first.name, detail, first.first_seen, first.last_seen, first.tests, first.ongoing, aliases

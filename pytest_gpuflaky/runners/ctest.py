@@ -174,7 +174,7 @@ class CtestRunner(ProgramRunner):
             Definition(
                 test.get("name", ""),
                 test.get("command", []),
-                {each["name"]: each["value"] for each in test.get("properties", ())},
+                {pair["name"]: pair["value"] for pair in test.get("properties", ())},
             )
             for test in listed
         ]
@@ -186,10 +186,10 @@ class CtestRunner(ProgramRunner):
         return done.stdout.decode(errors="replace")
 
     def _add(self, definition: Definition) -> int:
-        variables = [each.partition("=") for each in definition.properties.get("ENVIRONMENT", ())]
+        variables = [assignment.partition("=") for assignment in definition.properties.get("ENVIRONMENT", ())]
         self._definitions.append(definition)
         self.tests.append(
-            ProgramTest(CTEST_PREFIX + definition.name, {each[0]: each[2] for each in variables})
+            ProgramTest(CTEST_PREFIX + definition.name, {parts[0]: parts[2] for parts in variables})
         )
         return len(self.tests) - 1
 
@@ -255,9 +255,15 @@ class CtestRunner(ProgramRunner):
                 self.failure_status = 128 - status
             self.notices.append(Notice(f"ctest ended with status {status}, though no test failed.", "error"))
         # Where ctest is content with its own selection, as under -F, what it left out is not missed.
-        self._unrun -= set(positions) if is_as_typed and results and not status else results.keys()
+        if is_as_typed and results and not status:
+            self._unrun -= set(positions)
+        else:
+            self._unrun -= results.keys()
         if status or self._launches > 1 or self.settings.repeat > 1:
-            for name in ("LastTest.log", "LastTestsFailed.log") if status else ("LastTest.log",):
+            logs = ["LastTest.log"]
+            if status:
+                logs.append("LastTestsFailed.log")
+            for name in logs:
                 with contextlib.suppress(OSError):
                     path = self._folder / "Testing/Temporary" / name
                     content = path.read_bytes()
@@ -277,7 +283,11 @@ class CtestRunner(ProgramRunner):
         for definition, test in zip(self._definitions, self.tests, strict=True):
             if test.outcome != "passed":
                 unready |= definition.fixtures("SETUP")
-        ready = {each for each in self._blocked if not self._definitions[each].fixtures("REQUIRED") & unready}
+        ready = {
+            position
+            for position in self._blocked
+            if not self._definitions[position].fixtures("REQUIRED") & unready
+        }
         # Under --stop-on-failure, the rest are wanted only if that failure was cleared.
         if self._has_failure and not any(test.outcome == "failed" for test in self.tests):
             ready |= self._unrun
@@ -423,9 +433,10 @@ class CtestRunner(ProgramRunner):
             text = f"ctest gave no result for {counted(len(self._unrun), 'test')}, such as {first}."
             self.notices.append(Notice(text, "error"))
         # Retries have replaced them, and `ctest --rerun-failed` would then forget the real failures.
-        for path, content in self._logs.items() if self._launches > 1 else ():
-            with contextlib.suppress(OSError):
-                path.write_bytes(content)
+        if self._launches > 1:
+            for path, content in self._logs.items():
+                with contextlib.suppress(OSError):
+                    path.write_bytes(content)
         if self._launches > 1 or any(test.outcome == "xfailed" for test in self.tests):
             self._tell_final_results()
         target = self._arguments.value("--output-junit")

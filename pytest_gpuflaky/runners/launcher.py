@@ -125,7 +125,9 @@ class Launcher:
 
     def own_pids(self) -> list[int]:
         """NVML can still list a process that has just ended."""
-        return [*self._started, *([] if self.portable else process_tree.descendants(os.getpid()))]
+        if self.portable:
+            return list(self._started)
+        return [*self._started, *process_tree.descendants(os.getpid())]
 
     def leftovers(self, but: int = 0) -> list[int]:
         """The processes that tests have started."""
@@ -357,9 +359,10 @@ class Watchdog:
         elif value != signal.SIGINT or not self.status.debugging:
             # A terminal signals every process of the run, but `kill` only the one that the user started.
             relayed = event == "relayed"
-            (self._relayed if relayed else self._received)[value] += 1
+            if relayed:
+                self._relayed[value] += 1
             if not relayed or self._relayed[value] > self._received[value]:
-                self._received[value] += relayed
+                self._received[value] += 1
                 self._take_signal(value, send=relayed)
 
     def _take_signal(self, number: int, send: bool) -> None:
@@ -470,10 +473,8 @@ class Clock:
         elif phase == Phase.FINISHED:  # Exit handlers can hang too, but may well outlast a short test.
             limit = deadlines.test_seconds and max(deadlines.test_seconds, _FINISHING_GRACE_SECONDS)
         elif phase == Phase.LEAVING:
-            limit = min(
-                _FAILED_CLEANUP_SECONDS if self._status.failing else _CLEANUP_SECONDS,
-                deadlines.test_seconds or math.inf,
-            )
+            cleanup_seconds = _FAILED_CLEANUP_SECONDS if self._status.failing else _CLEANUP_SECONDS
+            limit = min(cleanup_seconds, deadlines.test_seconds or math.inf)
         else:
             limit = deadlines.start_seconds if phase < Phase.REPORTING else None
         if limit is not None and self._stage_seconds > limit:

@@ -296,7 +296,11 @@ class ProcessRunner(Runner):
                 self.queue.announce_failure(self.selection()[status.index].nodeid, result.attempt)
             return [AttemptEnded(test, result, time.monotonic() - self.began)]
         if wanted := self.journal.state.repeats_wanted:
-            return [RepeatsWanted([each for each in wanted if self.queue is None or self.queue.holds(each)])]
+            return [
+                RepeatsWanted(
+                    [position for position in wanted if self.queue is None or self.queue.holds(position)]
+                )
+            ]
         if status.between_tests and status.phase == Phase.LEAVING:
             if commits and not status.wants_proof:
                 return []

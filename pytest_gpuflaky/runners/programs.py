@@ -215,9 +215,10 @@ class ProgramRunner(Runner):
         test.results = [*test.results, *results]
         test.judgement = Judgement(None, shown=len(test.results) - 1)
         last = results[-1].attempt
+        excusable_error = None if results[-1].unexcused else last.error
         if last.outcome != "failed":
             test.outcome = last.outcome
-        elif last.ending != "never_ran" and hold.excuses(None if results[-1].unexcused else last.error):
+        elif last.ending != "never_ran" and hold.excuses(excusable_error):
             test.outcome = "xfailed"
         else:
             test.outcome = "failed"
@@ -230,7 +231,9 @@ class ProgramRunner(Runner):
 
     def _examined(self, result: AttemptResult) -> AttemptResult:
         attempt = replace(result.attempt, new_process=True)
-        return result._replace(attempt=self.ask(Examine(attempt, ())) if attempt.error else attempt)
+        if attempt.error:
+            attempt = self.ask(Examine(attempt, ()))
+        return result._replace(attempt=attempt)
 
     def _retry(
         self, position: int, rung: str, limit: float | None, printed_error: str | None

@@ -282,11 +282,15 @@ class Launch:
                 if has_death or any(rank.letter in (LEAVING, LEFT) for rank in ranks):
                     return None
                 return {rank.number: rank.request for rank in ranks if rank.letter == ASKING}
-            if self._cut_the_late() if self.is_whole else self._lacks_ranks():
+            if self.is_whole:
+                if self._cut_the_late():
+                    return None
+            elif self._lacks_ranks():
                 return None
-            time.sleep(
-                _POLL_SECONDS if ranks and ranks[0].stage in ("start", "finish") else _SLOW_POLL_SECONDS
-            )
+            if ranks and ranks[0].stage in ("start", "finish"):
+                time.sleep(_POLL_SECONDS)
+            else:
+                time.sleep(_SLOW_POLL_SECONDS)
 
     def answer(self, order: object) -> None:
         channel.send(self.folder.orders, order)
@@ -321,8 +325,9 @@ class Launch:
             self._stages = stages
             self._step_began = time.monotonic()
         has_crash = any(rank.died_at and not rank.exit for rank in self.ranks)
-        for standard in () if has_crash and self._step > 1 else self.shown:
-            _show(standard, output[standard - 1])
+        if not (has_crash and self._step > 1):
+            for standard in self.shown:
+                _show(standard, output[standard - 1])
         if self.folder.twice.exists() and not has_crash:  # After one, torchrun may start its ranks again.
             self.problem = _TWICE
 
@@ -334,7 +339,9 @@ class Launch:
         self.cannot_see_all |= channel.UNSEEN in read_since(self.folder.output[1])
 
     def show_the_rest(self) -> None:
-        for standard in self.shown if self.is_held_back else ():
+        if not self.is_held_back:
+            return
+        for standard in self.shown:
             while data := self._news_in(self.folder.output[standard - 1]):
                 _show(standard, data)
 
@@ -349,7 +356,9 @@ class Launch:
         own = current_rank(os.environ)
         # The launcher has started a `run` for each rank.
         is_own = own is not None and [(rank.number, rank.hello.size) for rank in ranks] == [own[:2]]
-        limit = (PATIENCE_SECONDS if ranks else self.limits.get("start")) or math.inf
+        limit = self.limits.get("start") or math.inf
+        if ranks:
+            limit = PATIENCE_SECONDS
         is_over = self._is_gone or time.monotonic() - self._step_began > limit
         if not (is_over or (is_own and ranks[0].hello.pid == self._group.pid)):
             return False

@@ -135,7 +135,7 @@ class RankRunner(Runner):
         if exits and len(exits) == len(launch.ranks) and not self._is_interrupted():
             launch.answer(None)  # Such as for a wrong argument, which they are about to name.
             launch.wait_for_exit(GRACE_SECONDS, self._is_interrupted)
-            return int(max(each.status for each in exits)) or proof.TESTS_FAILED
+            return int(max(rank_exit.status for rank_exit in exits)) or proof.TESTS_FAILED
         self._clear_up()
         if stop := self.stop():
             self.say(stop.reason)
@@ -223,7 +223,7 @@ class RankRunner(Runner):
     def _finish(self, exits: list[channel.RankExit]) -> RunFinished:
         launch = self.launch
         self.exits = exits
-        statuses = {each.status for each in exits}
+        statuses = {rank_exit.status for rank_exit in exits}
         if statuses & {proof.TESTS_FAILED, proof.INTERRUPTED} and len(exits) > 1:
             launch.shown = (1,)  # The launcher is about to complain of an exit status that we explain.
         launch.is_held_back = True  # What a script prints after pytest belongs after the summary.
@@ -271,7 +271,9 @@ class RankRunner(Runner):
             on_settings(settings)
         requests = launch.requests(self._goes_on)
         self._first_start_seconds = self._first_start_seconds or time.monotonic() - launch.began
-        collections = [each for each in (requests or {}).values() if isinstance(each, channel.Collection)]
+        collections = [
+            request for request in (requests or {}).values() if isinstance(request, channel.Collection)
+        ]
         if requests is None or len(collections) < len(requests):
             return None
         launch.shown = (1, 2)
@@ -298,7 +300,11 @@ class RankRunner(Runner):
             host,
             os.getpid(),
             self.command.seed,
-            {each.variable: self.environ[each.variable] for each in OPTIONS if each.variable in self.environ},
+            {
+                option.variable: self.environ[option.variable]
+                for option in OPTIONS
+                if option.variable in self.environ
+            },
             {name: (ours, self.environ.get(name)) for name, ours in self.command.changes.items()},
             frozenset(map(channel.digest, self.environ.values())),
             self.known_failures,
@@ -325,7 +331,7 @@ class RankRunner(Runner):
     def _watch(self) -> list[channel.RankExit] | None:
         """Let the tests run. Returns None if the ranks do not all reach the end of their sessions."""
         while (requests := self.launch.requests(self._goes_on)) is not None:
-            exits = [each for each in requests.values() if isinstance(each, channel.RankExit)]
+            exits = [request for request in requests.values() if isinstance(request, channel.RankExit)]
             if len(exits) == len(self.journals):
                 return exits
             if (order := self._order_for(requests)) == channel.LEAVE:
@@ -389,7 +395,8 @@ class RankRunner(Runner):
             is_behind = rank.status.begun < furthest.begun
             if is_behind and rank.status.phase == Phase.TEARDOWN:
                 rank.status.phase = Phase.REPORTING
-            journal.catch_up((furthest if is_behind else rank.status).index)
+            status = furthest if is_behind else rank.status
+            journal.catch_up(status.index)
         self.ran = self.journals[0].ran
 
     # What the ranks ask
@@ -399,7 +406,7 @@ class RankRunner(Runner):
         if kinds == {channel.Ended}:
             return self._after_test(requests)
         if len(requests) == len(self.journals) and kinds == {ReplayEnded}:
-            differing = dict(pair for each in requests.values() for pair in each.ended_differently)
+            differing = dict(pair for request in requests.values() for pair in request.ended_differently)
             return self.ask(requests[0]._replace(ended_differently=list(differing.items())))
         if len(requests) == len(self.journals) and kinds == {GetVerdict}:
             ranks = self.launch.ranks
@@ -408,18 +415,21 @@ class RankRunner(Runner):
                 for number, request in requests.items()
                 if request.in_place
             ]
-            return self.ask(GetVerdict(merge(results, len(ranks), self._suspect)[1] if results else None))
+            if not results:
+                return self.ask(GetVerdict(None))
+            _, in_place = merge(results, len(ranks), self._suspect)
+            return self.ask(GetVerdict(in_place))
         return channel.LEAVE  # They are no longer in step.
 
     def _after_test(self, ended: dict[int, channel.Ended]) -> object:
         ranks = self.launch.ranks
-        stop = next((each.stop for each in ended.values() if each.stop), None) or self.stop()
+        stop = next((request.stop for request in ended.values() if request.stop), None) or self.stop()
         attempts = [ended[rank.number].attempt if rank.number in ended else None for rank in ranks]
         go_on = channel.GoOn(None, stop, any(rank.letter == channel.SKIPPED for rank in ranks))
         if not any(attempts):
             return go_on
         # Unless all have made the same calls, a message may be under way, which the next test would get.
-        made_every_call = all(each.made_every_call for each in ended.values() if each.attempt)
+        made_every_call = all(request.made_every_call for request in ended.values() if request.attempt)
         if not (made_every_call or failed_alike(attempts)):
             return channel.LEAVE
         results = [_result_in_step(rank, attempt) for rank, attempt in zip(ranks, attempts, strict=True)]
@@ -443,12 +453,13 @@ class RankRunner(Runner):
         journals = self.journals if self.ran else []
         for everyones in zip(*(journal.ran for journal in journals), strict=False):
             position = everyones[0].position
-            ran = [each.earlier for each in everyones if each.earlier]
+            ran = [on_rank.earlier for on_rank in everyones if on_rank.earlier]
             if not ran or not self._is_done(position) or position in self._red:
                 continue
             found.append(max(ran, key=lambda test: test.seconds))
-            for number, each in enumerate(everyones):
-                if (outcomes := each.earlier.outcomes if each.earlier else "") != found[-1].outcomes:
+            for number, on_rank in enumerate(everyones):
+                outcomes = on_rank.earlier.outcomes if on_rank.earlier else ""
+                if outcomes != found[-1].outcomes:
                     self._outcomes[number, position] = outcomes
         return found
 
@@ -500,14 +511,16 @@ class RankRunner(Runner):
         rank, result = self._last_result(is_retry)
         if rank.was_cut and rank.missed and not (is_retry or self.settings.timeout):
             self.notices.append(Notice(_IMPATIENT.format(rank.missed)))
-        test = self.journals[(rank if rank in in_test else in_test[0]).number].pending
+        if rank not in in_test:
+            rank = in_test[0]
+        test = self.journals[rank.number].pending
         return AttemptEnded(test or PendingTest(position), result, time.monotonic() - self.began)
 
     def _replay_failed(self) -> ReplayFailed:
         ranks = self.launch.ranks
         rank, result = self._last_result(is_retry=True)
         test = self.journals[rank.number].pending or PendingTest(rank.status.index)
-        seconds = max(each.status.replay_milliseconds for each in ranks) / 1000 + (rank.missed or 0)
+        seconds = max(member.status.replay_milliseconds for member in ranks) / 1000 + (rank.missed or 0)
         return ReplayFailed(test, result, seconds, rank.seems_killed and result.attempt.error is None)
 
     def _ended_outside_tests(self, has_quit: bool) -> LaunchEnded:
@@ -537,12 +550,13 @@ class RankRunner(Runner):
         if any(policy and policy.quarantined for policy in policies):
             # A failure that quarantine excuses must not stand for one that it does not.
             results = [
-                each._replace(failed_at=0) if each.result.unexcused and not each.is_echo else each
-                for each in results
+                on_rank._replace(failed_at=0) if on_rank.result.unexcused and not on_rank.is_echo else on_rank
+                for on_rank in results
             ]
         cause, result = merge(results, len(ranks), self._suspect if is_retry else None)
         if other := next(
-            (each for each in results if each is not cause and failed_by_itself(each, cause)), None
+            (on_rank for on_rank in results if on_rank is not cause and failed_by_itself(on_rank, cause)),
+            None,
         ):
             result = result._replace(sections=((f"Rank {other.rank} failed too", other.attempt.traceback),))
 
@@ -638,7 +652,10 @@ def _failed_before_any_left(ranks: Sequence[RankState]) -> bool:
 
 def _result_in_step(rank: RankState, failure: Attempt | None) -> RankResult:
     """For a rank that has ended the test and lives. Only one that failed has sent its attempt."""
-    other = Attempt("passed" if rank.letter in (channel.PASSED, channel.ASKING) else "skipped", True)
+    if rank.letter in (channel.PASSED, channel.ASKING):
+        other = Attempt("passed", launch_blocking=True)
+    else:
+        other = Attempt("skipped", launch_blocking=True)
     return RankResult(
         rank.number, rank.hello.host, AttemptResult(failure or other), rank.failed_at or math.inf
     )

@@ -2,6 +2,7 @@
 
 import pickle
 import threading
+from typing import Any
 
 from pytest_gpuflaky.compat import xdist_events
 from pytest_gpuflaky.compat.xdist_events import Event
@@ -52,7 +53,14 @@ class WorkerQueue:
         closed = threading.Event()
         self._connections.append(closed)
         link.offer(None)
-        link.each(lambda events: self._attach(link) if events == "listen" else self._forward(events))
+
+        def hear(events: Any) -> None:
+            if events == "listen":
+                self._attach(link)
+            else:
+                self._forward(events)
+
+        link.each(hear)
         link.close()
         closed.set()
 

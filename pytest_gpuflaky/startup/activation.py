@@ -167,7 +167,8 @@ class Activation:
         )
         if late and (pytest_main.listeners(config) or pytest_main.is_redirected()):
             hazard = hazard or "a conftest switched the plugin on"
-        hazard = hazard or (None if forking.can_fork() else forking.THREADS_HAZARD)
+        if not hazard and not forking.can_fork():
+            hazard = forking.THREADS_HAZARD
         go_on = None
         if late and hazard is None:
             go_on = self._go_on
@@ -249,7 +250,9 @@ class Activation:
         supervised = self._process
         given = getattr(config, "workerinput", {}).get("gpuflaky", {})
         process = supervised or self._observer(given)
-        snapshot = given.get("quarantine") or (supervised.state.quarantine if supervised else None)
+        snapshot = given.get("quarantine") or None
+        if not snapshot and supervised:
+            snapshot = supervised.state.quarantine
         run = SessionPlugin(process, snapshot)
         if not given:
             process.notices += map(

@@ -158,7 +158,9 @@ def main() -> NoReturn:
 def listeners(config: pytest.Config) -> list[object]:
     given = config.invocation_params.plugins or ()
     return [
-        each for each in given if not isinstance(each, str) and not pytest_private.is_importable_plugin(each)
+        plugin
+        for plugin in given
+        if not isinstance(plugin, str) and not pytest_private.is_importable_plugin(plugin)
     ]
 
 
@@ -231,7 +233,7 @@ class PytestMainCaller:
         kept = [manager, *self._listeners, *map(manager.get_plugin, _ESSENTIAL_PLUGINS)]
         kept += map(manager.get_plugin, _SESSION_PLUGINS) if manager.has_plugin("session") else ()
         for plugin in manager.get_plugins():
-            if plugin is not None and not any(plugin is each for each in kept):
+            if plugin is not None and not any(plugin is other for other in kept):
                 manager.unregister(plugin)
         self._config.option.durations = None
 

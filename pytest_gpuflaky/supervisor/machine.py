@@ -434,7 +434,10 @@ class MemoryKeeper:
             held = self._held_by_others(uuid)
         else:
             # Unless a process of ours was listed, what was unlisted then may have been ours.
-            unlisted = (card if ours or not later else later[-1]).unlisted_bytes or 0
+            listing = card
+            if later and not ours:
+                listing = later[-1]
+            unlisted = listing.unlisted_bytes or 0
             held = sum(filter(None, amounts))
             if card.is_much(unlisted):
                 held += unlisted

@@ -76,7 +76,8 @@ def _run(plan: Plan, runner: ProcessRunner, front: Link) -> int:
     """Run the supervisor's loop, and return the run's exit status."""
     listener = FrontListener(front, runner)
     machine = MachineWatch(plan.settings, runner, plan.worker, runner.workspace.folder)
-    supervisor = Supervisor(plan.settings, runner, machine, listener.may_retry if plan.worker else None)
+    may_retry = listener.may_retry if plan.worker else None
+    supervisor = Supervisor(plan.settings, runner, machine, may_retry)
     listener.start()
     machine.start()
     in_background(runner.workspace.claim)

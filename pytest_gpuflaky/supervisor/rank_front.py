@@ -86,7 +86,9 @@ def run_behind_front(
 def _new_folder(shared: Path | None) -> Path:
     """By default in the project, since machines seldom share their temporary folders."""
     try:
-        parent = shared or (Path.cwd() if os.access(".", os.W_OK) else None)
+        parent = shared
+        if parent is None and os.access(".", os.W_OK):
+            parent = Path.cwd()
         folder = Path(tempfile.mkdtemp(prefix=".gpuflaky-run-", dir=parent)).absolute()
         (folder / ".gitignore").write_text("*\n", encoding="utf-8")
     except OSError as error:

@@ -73,9 +73,10 @@ def _copy_permissions(target: Path, draft: Path) -> None:
     except FileNotFoundError:
         return
     # Only root may keep the owner, but any member may keep the group.
-    for owner in (-1, old.st_uid) if hasattr(os, "chown") else ():
-        with suppress(OSError):
-            os.chown(draft, owner, old.st_gid)
+    if hasattr(os, "chown"):
+        for owner in (-1, old.st_uid):
+            with suppress(OSError):
+                os.chown(draft, owner, old.st_gid)
     with suppress(OSError):  # Some network file systems have no modes.
         draft.chmod(stat.S_IMODE(old.st_mode))
 

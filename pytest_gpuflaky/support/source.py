@@ -306,7 +306,9 @@ class _Finder:
                 if not any(map(_may_return, block[:position])):
                     yield skip
             elif isinstance(statement, ast.Assign | ast.AnnAssign):
-                for name, value in assignments(statement) if always_runs else ():
+                if not always_runs:
+                    continue
+                for name, value in assignments(statement):
                     if name == "pytestmark":
                         yield from self.as_marks(value, "mark", scope)
                     yield from self.in_parameters(value, scope)
@@ -322,7 +324,9 @@ class _Finder:
             yield from self.in_block(definition.body, scope, always_runs=True)
 
     def in_parameters(self, expression: ast.expr, scope: tuple[str, ...]) -> Iterator[Skip]:
-        for node in ast.walk(expression) if self.has_parameter_marks else ():
+        if not self.has_parameter_marks:
+            return
+        for node in ast.walk(expression):
             if isinstance(node, ast.keyword) and node.arg == "marks":
                 yield from self.as_marks(node.value, "parameter", scope)
 
@@ -389,4 +393,4 @@ def handler_around(filename: str, line: int) -> ast.AST | None:
             blocks.append((last[0].lineno, node))
     if not blocks:
         return None
-    return max(blocks, key=lambda each: each[0])[1]
+    return max(blocks, key=lambda block: block[0])[1]

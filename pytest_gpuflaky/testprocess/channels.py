@@ -161,7 +161,9 @@ class Streams:
 
     def hush(self) -> None:
         """What plugins and conftests print as they start has been seen once already."""
-        for standard, path in () if self._hushed else enumerate(self._workspace.start_up, start=1):
+        if self._hushed:
+            return
+        for standard, path in enumerate(self._workspace.start_up, start=1):
             with contextlib.suppress(OSError):
                 # pytest is about to choose its colours and width from a terminal.
                 if standard == 2 or not os.isatty(self._real(standard)):
@@ -207,7 +209,10 @@ class Streams:
         self.flush()
         log = pytest_private.log_file_stream(self._config)
         reals = {}
-        for descriptor in (1, 2, *([log.fileno()] if log else [])):
+        descriptors = [1, 2]
+        if log:
+            descriptors.append(log.fileno())
+        for descriptor in descriptors:
             quiet = os.open(
                 output_paths.get(descriptor, os.devnull), os.O_WRONLY | getattr(os, "O_NOCTTY", 0)
             )
@@ -239,7 +244,10 @@ class Streams:
         """Returns a copy of what was there."""
         real = self._real(standard)
         before = os.dup(real)
-        for descriptor in {real, standard} if os.path.sameopenfile(real, standard) else {real}:
+        descriptors = {real}
+        if os.path.sameopenfile(real, standard):  # Capture is suspended, or off.
+            descriptors.add(standard)
+        for descriptor in descriptors:
             os.dup2(replacement, descriptor, inheritable=descriptor == standard <= 2)
         return before
 

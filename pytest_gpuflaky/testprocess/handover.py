@@ -223,7 +223,8 @@ class SessionHandover:
             why_not = _why_not_retried(matches[pending.index])
         if not (task.stop or task.lost_because):
             self._check_skips(session, done)
-            self._put_state_back(task, process.job.progress.queued if process.worker else to_run, why_not)
+            upcoming = process.job.progress.queued if process.worker else to_run
+            self._put_state_back(task, upcoming, why_not)
         process.schedule.show_remaining()
         self._run.start(session, task.lost_because, may_stop=pending is None, why_not_in_place=why_not)
         if pending is None and (session.shouldfail or session.shouldstop):
@@ -324,7 +325,7 @@ class SessionHandover:
         if self._dependencies is not None:
             self._dependencies.restore(matches)
         # Only those at its positions are ever looked at.
-        items = [each.item if each else match.item for each in matches]
+        items = [found.item if found else match.item for found in matches]
         replay = task.replay._replace(
             tests=tuple(test for test in task.replay.tests if matches[test.position])
         )
@@ -376,7 +377,7 @@ class SessionHandover:
                 self._replay.run(session, new_reports)
             properties = pytest_private.suite_properties(self._config)
             earlier = process.state.suite_properties
-            properties[:] = [*earlier, *(each for each in properties if each not in earlier)]
+            properties[:] = [*earlier, *(pair for pair in properties if pair not in earlier)]
             pytest_private.backdate(self._config, process.started_at)
         if task is not None:
             process.judges.conclude()

@@ -51,10 +51,10 @@ def parameters_of(item: Any) -> Mapping[str, object]:
     for _ in range(2):  # As far as a case's arguments, in `(args, kwargs)`.
         held = [
             part
-            for each in held
-            for part in (each[:_MOST_ARGUMENTS] if issubclass(type(each), tuple) else [each])
+            for value in held
+            for part in (value[:_MOST_ARGUMENTS] if issubclass(type(value), tuple) else [value])
         ]
-    return {str(position): each for position, each in enumerate(held)}
+    return {str(position): value for position, value in enumerate(held)}
 
 
 def family(nodeid: str, parameters: str) -> str:
@@ -206,12 +206,12 @@ def _fields(value: Any) -> list[object]:
     fields = {}
     if kind.__dictoffset__:
         fields = dict(vars(value))
-    public = [each for name, each in fields.items() if not str(name).startswith("_")]
+    public = [field for name, field in fields.items() if not str(name).startswith("_")]
     if public or kind.__hash__ is not object.__hash__:
         return public
     # A set orders these by address, so only what they hide can tell them apart in another process.
     members = (pair for base in kind.__mro__ for pair in vars(base).items())
-    slots = [getattr(value, name, None) for name, each in members if type(each) is MemberDescriptorType]
+    slots = [getattr(value, name, None) for name, member in members if type(member) is MemberDescriptorType]
     return [*fields.values(), *slots]
 
 
@@ -219,7 +219,7 @@ def may_have_swapped(items: Sequence[Any]) -> bool:
     """Whether cases that look alike have come out of a set. Those from a list keep their order."""
     first, *others = map(parameters_of, items)
     # Those with an id of their own are told apart by it.
-    names = [name for name in first if any(each.get(name) is not first[name] for each in others)]
+    names = [name for name in first if any(other.get(name) is not first[name] for other in others)]
     numbered = all(any(re.search(rf"{name}\d", item.name) for name in names) for item in items)
     if not numbered and not all(item.name.rstrip("]")[-1:].isdigit() for item in items):
         return False
@@ -227,8 +227,8 @@ def may_have_swapped(items: Sequence[Any]) -> bool:
     if not values:
         return False
     holders = gc.get_referrers(*values)
-    holders += gc.get_referrers(*(each for each in holders if isinstance(each, tuple)))
-    return any(type(each) in (set, frozenset) for each in holders) or _is_made_from_a_set(items[0])
+    holders += gc.get_referrers(*(holder for holder in holders if isinstance(holder, tuple)))
+    return any(type(holder) in (set, frozenset) for holder in holders) or _is_made_from_a_set(items[0])
 
 
 def _is_made_from_a_set(item: pytest.Item) -> bool:

@@ -183,7 +183,8 @@ def join(config: pytest.Config, settings: Settings) -> tuple[Peers, channel.Rank
     for name, (ours, theirs) in setup.restore.items():
         if os.environ.get(name) == ours:
             found[name] = os.environ.pop(name)
-            os.environ.update({} if theirs is None else {name: theirs})
+            if theirs is not None:
+                os.environ[name] = theirs
     os.environ.update(setup.variables | dict(os.environ))
     config.add_cleanup(lambda: os.environ.update(found))
     return peers, setup
@@ -359,14 +360,14 @@ class RankProcess(SupervisedProcess):
         elif self.status.stop:
             stop = self.stop()
         # Once they have met, another rank may commit a pass, and this one may not live to commit.
-        if self.peers.size > 1 and any(each.failed or hasattr(each, "wasxfail") for each in reports):
+        if self.peers.size > 1 and any(report.failed or hasattr(report, "wasxfail") for report in reports):
             self.peers.send_draft(self._commits, pack(reports, recorded))
         self._commits += 1
         answer = self._meet_after([] if self._has_met else reports, stop)
         if answer.failure and answer.cause == self.peers.number and self._evidence:
             with own_imports():
                 _complete_record(reports[-1], self._evidence.item, answer.failure)
-        elif answer.failure and not any(each.failed for each in reports):
+        elif answer.failure and not any(report.failed for report in reports):
             session.testsfailed += not (self._evidence and self._evidence.rules.hold)  # For --maxfail.
         super().commit(reports, recorded, session.testsfailed)
 
@@ -573,8 +574,10 @@ class RankSession:
         config = self._config
         process = self._process
         arguments = [f"--rootdir={config.rootpath}", f"--capture={'sys' if self._shows_progress else 'no'}"]
-        arguments += [f"--junitxml={self._junit}"] if self._junit else []
-        arguments += [] if hasattr(config, "cache") else ["-p", "no:cacheprovider"]
+        if self._junit:
+            arguments.append(f"--junitxml={self._junit}")
+        if not hasattr(config, "cache"):
+            arguments += ["-p", "no:cacheprovider"]
         for key in _INI_KEYS.split():
             with contextlib.suppress(ValueError):
                 arguments += ["-o", f"{key}={config.getini(key)}"]
@@ -582,7 +585,7 @@ class RankSession:
         return channel.Presentation(
             arguments,
             options,
-            [each if isinstance(each, str) else "\n".join(each) for each in self._header if each],
+            [lines if isinstance(lines, str) else "\n".join(lines) for lines in self._header if lines],
             pack([], self._warnings),
             self._deselected,
             self._run.quarantining.collected,
@@ -644,7 +647,7 @@ def _had_no_call_left(traceback: TracebackType | None, item: pytest.Item) -> boo
         frame = traceback.tb_frame
         inside |= frame.f_code is code
         is_assertion_helper = frame.f_locals.get("__tracebackhide__") or "__unittest" in frame.f_globals
-        later = (each for each in dis.get_instructions(frame.f_code) if each.offset > traceback.tb_lasti)
+        later = (step for step in dis.get_instructions(frame.f_code) if step.offset > traceback.tb_lasti)
         if inside and not is_assertion_helper and any(word in e.opname for e in later for word in _MAY_CALL):
             return False
         traceback = traceback.tb_next

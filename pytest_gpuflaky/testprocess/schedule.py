@@ -185,4 +185,7 @@ def _applies(mark: pytest.Mark) -> bool:
     if mark.name == "skip" or not conditions:
         return True
     # Asking any other object for its truth could run the project's code, and start CUDA.
-    return any(type(each).__name__ in ("bool", "bool_", "int", "list") and bool(each) for each in conditions)
+    return any(
+        type(condition).__name__ in ("bool", "bool_", "int", "list") and bool(condition)
+        for condition in conditions
+    )

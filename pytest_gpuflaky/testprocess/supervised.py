@@ -222,7 +222,9 @@ class SupervisedProcess(ObservingProcess):
     def _listen(self) -> None:
         """Put stacks and uncaptured output where the supervisor can read them."""
         self._uncaptured = not self.streams.captured
-        self.streams.start_teeing(self.ask(GetOutputPaths([1, 2] if self._uncaptured else [2])) or {})
+        # Even under capture, faulthandler and a dying library write to the real stderr.
+        descriptors = [1, 2] if self._uncaptured else [2]
+        self.streams.start_teeing(self.ask(GetOutputPaths(descriptors)) or {})
         offsets = zip(("stdout_offset", "stderr_offset"), self.workspace.streams, strict=True)
         self._real_files = {
             name: os.readlink(path) for name, path in offsets if self.workspace.is_real_file(path)
@@ -339,7 +341,9 @@ class SupervisedProcess(ObservingProcess):
         gone = self._census.why_fewer()
         if gone and self.role is Role.SUCCESSOR:
             self.fail_run(f"{gone} Tests may have skipped, or run on the CPU, so the run fails.")
-        return gone or (why_no_gpu(os.environ) if self.status.retrying and self.state.lacked_gpu else "")
+        if not gone and self.status.retrying and self.state.lacked_gpu:
+            return why_no_gpu(os.environ)
+        return gone
 
     def _note_cards(self) -> None:
         if not self.state.cards and (cards := cards_seen()):
@@ -416,7 +420,7 @@ class SupervisedProcess(ObservingProcess):
             and (other is item or position not in skipped)
             and not other.get_closest_marker("gpu_isolated")
         ]
-        if not any(self.schedule.items[each] is item for each in positions):
+        if not any(self.schedule.items[position] is item for position in positions):
             return ()
         return tuple(positions)
 
@@ -499,7 +503,7 @@ class SupervisedProcess(ObservingProcess):
             self._properties_noted = len(self._properties)
             earlier = self.state.suite_properties
             # Session fixtures run in every process, and record the same again.
-            self.carry(RunState(suite_properties=[each for each in self._properties if each not in earlier]))
+            self.carry(RunState(suite_properties=[pair for pair in self._properties if pair not in earlier]))
 
     def note(self, result: AttemptResult, whole: bool) -> None:
         self._note_cards()

@@ -88,5 +88,5 @@ class WarmStarts:
         return {
             *self._inherited,
             *map(forking.file_id, descriptors),
-            *((each.st_dev, each.st_ino) for each in ours),
+            *((status.st_dev, status.st_ino) for status in ours),
         }

@@ -71,15 +71,15 @@ def summarise_misses(misses: Sequence[float]) -> Misses | None:
 
 def is_mismatch(exception: BaseException) -> bool:
     """Whether a numerical comparison failed, measurable or not, also behind a wrapper's own assertion."""
-    for each in (exception, exception.__cause__ or exception.__context__):
-        if not isinstance(each, AssertionError):
+    for candidate in (exception, exception.__cause__ or exception.__context__):
+        if not isinstance(candidate, AssertionError):
             return False
-        frames = list(traceback.walk_tb(each.__traceback__))
+        frames = list(traceback.walk_tb(candidate.__traceback__))
         texts = [f"{frame.f_code.co_name}(" for frame, _ in frames]
         texts += [linecache.getline(frame.f_code.co_filename, line or 0) for frame, line in frames]
         message = ""
-        if each.args and type(each.args[0]) is str:
-            message = each.args[0]
+        if candidate.args and type(candidate.args[0]) is str:
+            message = candidate.args[0]
         if _COMPARING_CALL.search("\n".join(texts)) or _COMPARING_MESSAGE.search(message):
             return True
     return measure_miss(exception) is not None
@@ -164,7 +164,9 @@ def _misses(exception: BaseException) -> Iterable[float]:
         return _number(local["actual"], local["desired"], _decimals(local["decimal"]))
     if module.startswith("numpy.testing.") and "val" in local:  # Set once shapes, types and NaNs agree.
         # In older releases, a decorator stands between the two.
-        caller = [each.tb_frame for each in outer if each.tb_frame.f_globals["__name__"] != "contextlib"][-1]
+        caller = [entry.tb_frame for entry in outer if entry.tb_frame.f_globals["__name__"] != "contextlib"][
+            -1
+        ]
         given = caller.f_locals
         if caller.f_code.co_name == "assert_array_almost_equal":
             return _arrays(local["ox"], local["oy"], _decimals(given["decimal"]), equal_nan=True)

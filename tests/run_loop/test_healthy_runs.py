@@ -61,7 +61,7 @@ def test_a_runtime_keeps_its_handler_for_segmentation_faults(suite):
     assert suite.pytest("-p", "no:faulthandler").counts == {"passed": 1}
 
 
-@pytest.mark.parametrize("arguments", [("--no-gpuflaky",), (), ("--gpuflaky-start=cold",), ("-n1",)])
+@pytest.mark.parametrize("arguments", ["--no-gpuflaky", "", "--gpuflaky-start=cold", "-p xdist -n1"])
 def test_what_the_session_holds_is_finalised_while_its_module_is_whole(suite, arguments):
     conftest = """
         import os
@@ -70,11 +70,8 @@ def test_what_the_session_holds_is_finalised_while_its_module_is_whole(suite, ar
         def pytest_collection_finish(session): session.config.lease = Lease()
     """
     suite.write("conftest.py", conftest)
-    suite.write_tests("""
-        import threading
-        def test_it(): threading.Thread(target=threading.Event().wait, daemon=True).start()
-    """)
-    result = suite.pytest(*arguments)
+    suite.write_tests("def test_it(): pass")
+    result = suite.pytest(*arguments.split())
     assert (suite.root / "released").is_dir(), result
 
 

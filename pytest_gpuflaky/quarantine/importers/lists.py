@@ -167,7 +167,7 @@ def read_list(text: str, root: Path) -> list[Taken | Refused]:
         else:
             outcomes += [take(number, line, table) for table in tables]
     # In another format a few lines pass for paths by chance, so none is taken.
-    strange = [each for each in outcomes if isinstance(each, Refused) and each.why == _NOT_AN_ID]
+    strange = [outcome for outcome in outcomes if isinstance(outcome, Refused) and outcome.why == _NOT_AN_ID]
     others = len(outcomes) - len(strange)
     if len(strange) > max(2 * others, 2) or (strange and not others and "::" not in text):
         return [unknown_format(strange[0].line, strange[0].text)]
