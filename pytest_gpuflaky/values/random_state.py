@@ -26,6 +26,8 @@ _BLOCK_WORDS = 624
 _MOST_BLOCKS = 2000
 _MOST_PADDLE_DRAWS = 2_000_000
 _HOUR = 3600
+_CUPY_GENERATORS = "cupy.random._generator"
+_NEVER_THE_AUTHOR = ("cupy.random", "cupy.testing", "pytest_gpuflaky.")
 _now = time.time  # Taken now: a test may replace it.
 
 States = dict[str, object]
@@ -327,7 +329,7 @@ class EntropyWatch:
         self._is_on = False
         self._wrapped: list[tuple[object, str, object, object]] = []
         self.draws: dict[object, Draw] = {}
-        """By the `random.Random` that each has seeded, or else by itself."""
+        """By the generator that each has seeded, or else by itself."""
         self.owner = ""
         """Who is drawing now, in the caller's terms."""
 
@@ -345,6 +347,11 @@ class EntropyWatch:
             ("torch", "seed", self._note_use),
             ("torch", "manual_seed", self._note_clock_seed),
             ("paddle", "seed", self._note_clock_seed),
+            (_CUPY_GENERATORS, "RandomState.seed", self._note_cupy_seed),
+            (_CUPY_GENERATORS, "get_random_state", self._note_cupy_use),
+            ("cupy.random", "get_random_state", self._note_cupy_use),
+            ("tensorflow.python.framework.random_seed", "get_seed", self._note_tensorflow_seeds),
+            ("tensorflow.python.ops.stateful_random_ops", "non_deterministic_ints", self._note_library_use),
         ):
             after_import(module, functools.partial(self._wrap, name=name, note=note))
 
@@ -356,6 +363,10 @@ class EntropyWatch:
                 setattr(owner, name, original)
 
     def _wrap(self, owner: object, name: str, note: Callable[..., None]) -> None:
+        """`note` gets each call's frame and result, and then its arguments. `name` may be `Class.method`."""
+        class_name, _, name = name.rpartition(".")
+        if class_name:
+            owner = getattr(owner, class_name, None)
         original = getattr(owner, name, None)
         if original is None or not self._is_on:
             return
@@ -365,7 +376,7 @@ class EntropyWatch:
             result = original(*arguments, **keywords)
             if self._is_on:  # A module may have kept the wrapper under a name of its own.
                 with contextlib.suppress(TypeError):  # Another release may name its parameters otherwise.
-                    note(sys._getframe(1), *arguments, **keywords)
+                    note(sys._getframe(1), result, *arguments, **keywords)
             return result
 
         setattr(owner, name, wrapper)
@@ -375,18 +386,18 @@ class EntropyWatch:
         if draw := self._draw_by(caller):
             self.draws[draw] = draw
 
-    def _note_clock_seed(self, caller: FrameType, seed: object = None, *_: object) -> None:
+    def _note_clock_seed(self, caller: FrameType, result: object, seed: object = None, *_: object) -> None:
         if _is_from_the_clock(seed, caller):
             self._note_use(caller)
 
     # `a` and `version` are the names that `random.seed` gives its parameters.
 
-    def _note_global_seed(self, caller: FrameType, a: object = None, version: int = 2) -> None:
+    def _note_global_seed(self, caller: FrameType, result: None, a: object = None, version: int = 2) -> None:
         if a is None or _is_from_the_clock(a, caller):
             self._note_use(caller)
 
     def _note_own_seed(
-        self, caller: FrameType, generator: object, a: object = None, version: int = 2
+        self, caller: FrameType, result: None, generator: object, a: object = None, version: int = 2
     ) -> None:
         if a is not None and not _is_from_the_clock(a, caller):
             # As in `generator = Random(); generator.seed(7)`.
@@ -394,11 +405,43 @@ class EntropyWatch:
         elif draw := self._draw_by(caller):
             self.draws[generator] = draw
 
+    # CuPy and TensorFlow have no state that can be saved. Whichever library asks them, the numbers are data.
+
+    def _note_library_use(self, caller: FrameType, *_: object, **__: object) -> None:
+        if frame := self._project_frame(caller):
+            self._note_use(frame)
+
+    def _note_tensorflow_seeds(self, caller: FrameType, seeds: object, *_: object, **__: object) -> None:
+        if seeds == (None, None):  # The operation then seeds itself from the system.
+            self._note_library_use(caller)
+
+    def _note_cupy_seed(
+        self, caller: FrameType, result: None, generator: object, seed: object = None
+    ) -> None:
+        if frame := self._project_frame(caller):
+            self._note_own_seed(frame, result, generator, seed)
+
+    def _note_cupy_use(self, caller: FrameType, generator: object) -> None:
+        """The first use makes the global generator, so an earlier test or an import may have done that."""
+        # `cupy.random.seed` asks for it too, and draws nothing.
+        if generator in self.draws and caller.f_globals.get("__name__") != _CUPY_GENERATORS:
+            self._note_library_use(caller)
+
+    def _project_frame(self, caller: FrameType) -> FrameType | None:
+        for frame, _ in traceback.walk_stack(caller):
+            # CuPy's own suite has the library in its project.
+            is_library = str(frame.f_globals.get("__name__")).startswith(_NEVER_THE_AUTHOR)
+            if not is_library and project_path(frame.f_code.co_filename, self._root):
+                return frame
+        return None
+
     def _draw_by(self, caller: FrameType) -> Draw | None:
         frames = [frame for frame, _ in traceback.walk_stack(caller) if not _only_passes_on(frame)]
-        path = None
-        if frames:
-            path = project_path(frames[0].f_code.co_filename, self._root)
+        if (
+            not frames or frames[0].f_globals.get("__name__") == _CUPY_GENERATORS
+        ):  # `_note_cupy_seed` follows.
+            return None
+        path = project_path(frames[0].f_code.co_filename, self._root)
         if path is None:
             return None
         statements = tuple(
@@ -424,7 +467,7 @@ def _only_passes_on(frame: FrameType) -> bool:
     module = str(frame.f_globals.get("__name__"))
     if module == "secrets":
         return frame.f_code.co_name not in ("token_hex", "token_urlsafe")
-    return module == "random" or module.startswith(("cupy.random", "cupy.testing"))
+    return module == "random"
 
 
 def names_drawn_at_import(draw: Draw, readers: Iterable[str]) -> set[str]:

@@ -178,6 +178,65 @@ def test_numbers_from_the_system_clear_nothing_but_names_do_no_harm(suite):
     assert "data.py:2 takes random numbers from the system" in suite.recorded("test_at_import")["cause"]
 
 
+# As much of CuPy as shows when it takes a seed from the system: at the first use of its global generator.
+CUPY_GENERATOR = """
+    import os
+    class RandomState:
+        def __init__(self, seed=None): self.seed(seed)
+        def seed(self, seed=None): self.number = os.urandom(8) if seed is None else seed
+    MADE = []
+    def get_random_state():
+        MADE[:] = MADE or [RandomState()]
+        return MADE[0]
+    def seed(seed=None): get_random_state().seed(seed)
+"""
+CUPY_RANDOM = """
+    from cupy.random import _generator
+    from cupy.random._generator import RandomState, get_random_state, seed
+    def rand(): return _generator.get_random_state().number
+"""
+
+
+@pytest.mark.parametrize(
+    ("at_import", "in_the_test", "verdict"),
+    [
+        ("", "rand()", "inconclusive"),
+        ("rand()", "rand()", "inconclusive"),
+        ("rand()", "get_random_state().number", "inconclusive"),
+        ("", "rand(); seed(7)", "inconclusive"),
+        ("seed(7)", "seed(); rand()", "inconclusive"),
+        ("", "RandomState()", "inconclusive"),
+        ("", "seed(7); rand()", "flaky"),
+        ("seed(7)", "rand()", "flaky"),
+        ("rand()", "seed(7); rand()", "flaky"),
+        ("rand()", "RandomState(7)", "flaky"),
+    ],
+)
+def test_cupy_clears_a_flake_only_with_a_seed(suite, at_import, in_the_test, verdict):
+    suite.write("cupy/__init__.py", "")
+    suite.write("cupy/random/__init__.py", CUPY_RANDOM)
+    suite.write("cupy/random/_generator.py", CUPY_GENERATOR)
+    suite.write_tests(f"from cupy.random import *\n{at_import}\ndef test_it(): {in_the_test}; gpu.flake()")
+    result = suite.pytest(*QUICK)
+    assert suite.verdicts == {"test_it": verdict}, result
+
+
+def test_tensorflow_clears_a_flake_only_with_a_seed(suite):
+    if importlib.util.find_spec("tensorflow") is None:
+        pytest.skip("needs tensorflow")
+    suite.write_tests("""
+        import tensorflow as tf
+        def test_unseeded(): tf.random.normal([2]); gpu.flake("a")
+        def test_traced(): tf.function(lambda: tf.random.uniform([2]))(); gpu.flake("b")
+        def test_own_generator(): tf.random.Generator.from_non_deterministic_state(); gpu.flake("c")
+        def test_draws_nothing(): tf.ones([2]) * 2; gpu.flake("d")
+        def test_seeded(): tf.random.set_seed(7); tf.random.normal([2]); gpu.flake("e")
+    """)
+    result = suite.pytest(*QUICK)
+    held = dict.fromkeys(("test_unseeded", "test_traced", "test_own_generator"), "inconclusive")
+    assert suite.verdicts == held | {"test_draws_nothing": "flaky", "test_seeded": "flaky"}, result
+
+
 def test_later_tests_draw_what_they_would_without_the_plugin(suite):
     suite.write("conftest.py", "import numpy, random\nrandom.seed(1)\nnumpy.random.seed(1)")
     write(
