@@ -66,13 +66,17 @@ class JournalWriter:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._file = path.open("r+b", buffering=0)
+        self._file = self._open()
         self._identity = os.fstat(self._file.fileno())
         self._abandoned: list[object] = []
         self._window: Any = None
         self._window_offset = self._file.seek(0, os.SEEK_END)
         self._used = 0
         self._room = 0
+
+    def _open(self) -> BinaryIO:
+        """It stays open until the process ends, of which Python must not warn."""
+        return open(os.open(self._path, os.O_RDWR), "r+b", buffering=0, closefd=False)
 
     @property
     def size(self) -> int:
@@ -90,9 +94,9 @@ class JournalWriter:
 
     def _move_window(self, needed: int) -> None:
         if not self._is_still_open():
-            # Never closed: their descriptors may now be those of a test's own files.
-            self._abandoned += [self._file, self._window]
-            self._file = self._path.open("r+b", buffering=0)
+            # Never closed: its descriptor may now be that of a test's own file.
+            self._abandoned.append(self._window)
+            self._file = self._open()
             self._window = None
         self._unmap()
         position = self._window_offset + self._used
@@ -111,7 +115,7 @@ class JournalWriter:
         """A test may have closed every descriptor."""
         try:
             return os.path.samestat(os.fstat(self._file.fileno()), self._identity)
-        except OSError:
+        except (OSError, ValueError):
             return False
 
     def _unmap(self) -> None:
@@ -121,6 +125,8 @@ class JournalWriter:
 
     def close(self) -> None:
         self._unmap()
+        if self._is_still_open():
+            os.close(self._file.fileno())
         self._file.close()
 
 

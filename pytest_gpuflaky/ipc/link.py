@@ -115,6 +115,10 @@ class Link:
     def close(self) -> None:
         self._connection.close()
 
+    def leave_open(self) -> None:
+        """Until the process ends, with no warning. A test may have closed the descriptor, and reused it."""
+        self._connection.detach()
+
 
 class Listener:
     """Admits only processes that were told `address`. Its secret is checked before any unpickling."""

@@ -96,6 +96,7 @@ class Launcher:
             except (OSError, EOFError):
                 with self._lock:
                     del self._templates[kind]
+                link.close()
         return self._spawn(job)
 
     def _spawn(self, job: Job) -> Process:

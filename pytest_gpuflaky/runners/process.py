@@ -352,18 +352,19 @@ class ProcessRunner(Runner):
     # What running processes ask, each on a thread of its own
 
     def _greet(self, link: Link, role: str, *details: Any) -> None:
-        if role == "test":
-            with contextlib.closing(link):
-                link.each(lambda request: link.offer(self._answer(request)))
-        elif role == "channel" and self.queue is not None:
-            self.queue.serve(link)
-        elif role == "template":
+        if role == "template":  # The launcher keeps this link, to send jobs.
             self.launcher.add_template(details[0], link, details[1])
-        elif role == "spare":
-            self.launcher.spare(details[0])
-            link.offer(None)
-        else:
-            link.offer(self._job)
+            return
+        with contextlib.closing(link):
+            if role == "test":
+                link.each(lambda request: link.offer(self._answer(request)))
+            elif role == "channel" and self.queue is not None:
+                self.queue.serve(link)
+            elif role == "spare":
+                self.launcher.spare(details[0])
+                link.offer(None)
+            else:
+                link.offer(self._job)
 
     def _answer(self, request: Request) -> object:
         match request:

@@ -118,6 +118,11 @@ class SupervisorLink:
             self.links.pop().close()
         self._link = None
 
+    def leave_open(self) -> None:
+        while self.links:
+            self.links.pop().leave_open()
+        self._link = None
+
 
 _SEARCHED_DESCRIPTORS = 256
 

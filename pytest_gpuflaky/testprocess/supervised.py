@@ -119,6 +119,7 @@ class SupervisedProcess(ObservingProcess):
         process_tree.after_each_fork(self._disown)
         self.adopt(job)
         config.add_cleanup(self._ended_in_order)
+        config.add_cleanup(self.supervisor.leave_open)
 
     def _ended_in_order(self) -> None:
         """pytest skips `pytest_sessionfinish` when a hook ends the run early. That is no crash."""

@@ -71,8 +71,9 @@ def test_what_the_session_holds_is_finalised_while_its_module_is_whole(suite, ar
     """
     suite.write("conftest.py", conftest)
     suite.write_tests("def test_it(): pass")
-    result = suite.pytest(*arguments.split())
+    result = suite.pytest(*arguments.split(), env={"PYTHONWARNINGS": "always::ResourceWarning"})
     assert (suite.root / "released").is_dir(), result
+    assert "ResourceWarning" not in result.output
 
 
 def test_nothing_in_python_or_pytest_is_patched(suite):
