@@ -122,7 +122,8 @@ def leave_template(address: str, kind: TemplateKind, idle_threads: int) -> Job |
     try:
         if pid := fork():
             # The supervisor must know this one before it next ends the strays.
-            Link.connect(address, "spare", pid).receive()
+            link = Link.connect(address, "spare", pid)
+            link.receive()
             os._exit(0)
         link = Link.connect(address, "template", kind, os.getpid())
     except BaseException:

@@ -28,12 +28,14 @@ if TYPE_CHECKING:
 CHANGED = "gpuflaky_changed"
 """On a failed report: the fields of each `ChangedSetting` with which its test began."""
 _IN_THE_TEST = "test"
+_SETTINGS_PLUGIN = "gpuflaky-changedsettings"
 
 
 class ChangedSettings:
     """Puts on each failure the settings that earlier tests had left changed.
 
-    Register it before any replay, since replayed tests change settings too.
+    Call `begin_test` and `end_test` around each test, replayed ones too, since they change settings as well.
+    It registers itself once a setting has changed, so that most runs never pay for its hook.
     """
 
     def __init__(self, process: ObservingProcess) -> None:
@@ -41,16 +43,13 @@ class ChangedSettings:
         self._tracker: SettingsTracker | None = None
         self._began_with: tuple[ChangedSetting, ...] = ()
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+    def begin_test(self) -> None:
         if self._tracker is None:
             self._tracker = SettingsTracker(self._process.settings.variables)
         # A test that is only reported here began in the last process, which may have crashed in it.
         self._began_with = self._process.kept.get(CHANGED, ())
-        result = yield
-        self._began_with = ()
-        self._tracker.note(item.nodeid)
-        return result
+        if self._began_with:
+            self._register()
 
     def begin_attempt(self) -> None:
         process = self._process
@@ -59,6 +58,17 @@ class ChangedSettings:
         self._began_with = self._tracker.changed
         if self._began_with != process.kept.get(CHANGED, ()):
             process.keep(CHANGED, self._began_with)
+            self._register()
+
+    def end_test(self, nodeid: str) -> None:
+        self._began_with = ()
+        if self._tracker is not None:
+            self._tracker.note(nodeid)
+
+    def _register(self) -> None:
+        plugins = self._process.config.pluginmanager
+        if not plugins.has_plugin(_SETTINGS_PLUGIN):
+            plugins.register(self, _SETTINGS_PLUGIN)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

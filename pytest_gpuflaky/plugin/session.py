@@ -170,7 +170,7 @@ class SessionPlugin:
         watcher.leave(reruns.retried)
 
     def watch_fixtures(self) -> None:
-        self._plug(self.fixtures, self._process.changed_settings)
+        self._plug(self.fixtures)
 
     def _watch(self) -> Watcher:
         watcher = Watcher(self._process, self.rule_book, self.fixtures, self.recorder)

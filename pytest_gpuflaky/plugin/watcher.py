@@ -115,6 +115,7 @@ class Watcher:
         process = self._process
         self.rules = self._rule_book.rules_for(item)
         self.pending = process.begin(item, self.rules)
+        process.changed_settings.begin_test()
         self._logged = []
         self.recorded = []
         self._nextitem = nextitem
@@ -128,6 +129,7 @@ class Watcher:
                 self._take_exit(self.evidence, stop)
             raise
         self.evidence = None
+        process.changed_settings.end_test(item.nodeid)
         self._logged = other_plugins.without_superseded(self._logged)
         if process.role is not Role.RETRY:
             if self._began is not None:

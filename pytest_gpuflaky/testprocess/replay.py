@@ -100,10 +100,12 @@ class SilentReplay:
         rules = self._plugin.rule_book.rules_for(item)
         process.note_policy(rules.policy)
         self._evidence = AttemptEvidence(item, rules, process)
+        process.changed_settings.begin_test()
         try:
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=nextitem)
         except pytest.exit.Exception as stop:
             self._take_exit(self._evidence, stop)
+        process.changed_settings.end_test(item.nodeid)
         evidence, self._evidence = self._evidence, None
         self._probe(evidence)
 
