@@ -26,13 +26,20 @@ class Step(NamedTuple):
 
 
 class _TrialNeeded(Exception):
+    """Breaks off the search for culprits, which must know whether the victim fails after these tests."""
+
     def __init__(self, tests: _Tests) -> None:
         self.tests = tests
 
 
 class Incident:
-    """Call `next_step` and `add` in turn, until there is no step. If `test.in_place` is then set, the
-    successor makes the next attempt. `conclude` comes last, when that successor has replayed.
+    """Keeps one failed test's attempts, and says which comes next. The planner has one at a time.
+
+    Call `next_step` and `add` in turn, until there is no step. If `test.in_place` is then set, the successor
+    makes the next attempt. `conclude` comes last, when that successor has replayed.
+
+    The steps come in three kinds, in this order. Retries can clear the failure. Checks can only refute a red
+    verdict. Searches shrink a victim's earlier tests to its culprits.
     """
 
     def __init__(self, test: PendingTest, policy: Policy, refusal: str | None, check_seconds: float) -> None:
@@ -54,6 +61,7 @@ class Incident:
     @property
     def is_red(self) -> bool:
         """Whether the failure stands. Quarantine has the last word on its own tests."""
+        # An attempt in place is still to come, and may clear it.
         may_pass = self.test.in_place or self.test.judgement.passed or self.policy.quarantined
         return self.test.attempts[0].outcome == "failed" and not may_pass
 
@@ -71,20 +79,25 @@ class Incident:
 
     @property
     def has_failed_in_place(self) -> bool:
+        """Whether it has had an attempt after a replay. A pass there would have ended the incident."""
         return any(attempt.replayed for attempt in self.test.attempts)
 
     def next_step(self, replays: Replays, run_is_red: bool, stop: Stop | None) -> Step | None:
+        """The next attempt in a process of its own, or None if the successor's turn has come."""
         self.test.in_place = False
+        # Its attempts are repeats, which are evidence for a release, and clear nothing.
         if self.policy.quarantined:
             return None
         if self.blames_gap:
             self._step = self._test_the_gap(stop)
         else:
-            self._step = self._climb(replays, run_is_red, stop)
+            self._step = self._next_retry(replays, run_is_red, stop)
+        # The retries are over. The checks and the search both depend on what they showed.
         if self._step is None and not self.test.in_place:
             self.test.judgement = self._judge()
             if stop is None and not self.blames_gap:
                 self._step = self._check() or self._search(replays)
+                # A whole replay is dear, and of no use to a run that is red anyway.
                 self.test.in_place = not run_is_red and self._may_only_lack_state()
         return self._step
 
@@ -92,6 +105,7 @@ class Incident:
         """The result of the step that was asked for last."""
         step = self._step
         assert step is not None
+        # A trial says something about the earlier tests, so it is not among this test's attempts.
         if step.purpose == "search":
             breaks = result.attempt.ending != "never_ran" and self.policy.covers(result.attempt)
             self._trials.append((step.after, breaks))
@@ -102,6 +116,7 @@ class Incident:
         self.test.results.append(result._replace(attempt=attempt))
 
     def add_in_place(self, result: AttemptResult, seconds: float, replays: Replays) -> None:
+        """The result of the successor's attempt, after its replay."""
         replayed, not_replayed = replays.counts()
         attempt = replace(
             result.attempt,
@@ -129,7 +144,8 @@ class Incident:
     def _checks(self) -> list[Attempt]:
         return [attempt for attempt in self.test.attempts if attempt.confirming]
 
-    def _climb(self, replays: Replays, run_is_red: bool, stop: Stop | None) -> Step | None:
+    def _next_retry(self, replays: Replays, run_is_red: bool, stop: Stop | None) -> Step | None:
+        """The ladder's next rung. For an attempt in place, it sets `test.in_place` and returns None."""
         attempts = self._retries
         if self.stopped_by or self.fixed_judgement or not (rung := ladder.next_rung(attempts, self.policy)):
             return None
@@ -138,6 +154,7 @@ class Incident:
         elif not ladder.runs_in_place(attempts, self.policy):
             return Step(rung)
         elif self.has_failed_in_place and seconds_of(self._failed_after) > replays.seconds_left(run_is_red):
+            # Only a pass after the very same tests could clear it, and there is no time for those.
             self.stopped_by = (
                 "It passes alone, and failed after the earlier tests. "
                 "--gpuflaky-replay had no time left to try that again."
@@ -165,15 +182,19 @@ class Incident:
         return self.is_behind_gap and is_broken and len(self._checks) == ladder.CONFIRMING_ATTEMPTS
 
     def _judge(self, doubt: str | None = None) -> Judgement:
+        """The verdict on the attempts so far. `doubt` says why a pass would not do."""
         results = self.test.results
         if self.fixed_judgement is not None:
             return self.fixed_judgement
+        # One attempt on other data, or one crash that may have hidden a failure, spoils any pass.
         for result in results:
             doubt = doubt or result.may_hide
         last = results[-1].attempt
         has_tested_gap = self.blames_gap or len(self._checks) > ladder.CONFIRMING_ATTEMPTS
+        # It fails alone every time and passes in its place, so the failure was our doing, and is no flake.
         if has_tested_gap and ladder.has_passed(last) and last.replayed and not doubt:
             return Judgement(None, passed=True, shown=len(results) - 1)
+        # The gap was not the cause, so the first failure stands as it would under plain pytest.
         if self.blames_gap:
             return ladder.judge([results[0].attempt], self.policy, self.stopped_by)
         judgement = ladder.judge(self._retries, self.policy, self.stopped_by, doubt)
@@ -181,6 +202,7 @@ class Incident:
         return judgement._replace(culprits=self._culprits)
 
     def _check(self) -> Step | None:
+        """An attempt that could refute the verdict, if `--gpuflaky-confirm` has time left for one."""
         attempts = self._retries
         checks = self._checks
         judgement = ladder.judge(attempts, self.policy, self.stopped_by)
@@ -188,6 +210,7 @@ class Incident:
         if self.fixed_judgement or rung is None:
             return None
         spent = sum(check.duration_seconds for check in checks)
+        # A check runs alone, so the last such attempt says best how long it will take.
         alone = [attempt for attempt in (*attempts[1:], *checks) if not attempt.replayed]
         expected = (alone or attempts)[-1].duration_seconds
         if not self._check_seconds or spent + expected > self._check_seconds:
@@ -195,7 +218,9 @@ class Incident:
         return Step(rung, "check")
 
     def _search(self, replays: Replays) -> Step | None:
+        """The next trial in the search for a victim's culprits. With none left, it names them."""
         judgement = self.test.judgement
+        # The memory readings have already named the culprits of a leak.
         if judgement.verdict != "victim" or not judgement.confirmed or self.test.attempts[0].leaked_bytes:
             return None
         outcome = self._find_culprits()
@@ -209,7 +234,11 @@ class Incident:
         return None
 
     def _find_culprits(self) -> _Tests | _TrialNeeded:
-        """The search starts over with the trials so far, and goes on until it needs a new one."""
+        """The culprits, or the trial that is needed first.
+
+        `Shrinker` wants each answer at once, but a trial takes a process. So the search starts over each
+        time, is fed the answers so far, and is broken off at its first new question.
+        """
         from pytest_gpuflaky.core.shrinking import Shrinker
 
         answers = iter(self._trials)
@@ -228,6 +257,7 @@ class Incident:
                 breaks(culprits)
         except _TrialNeeded as needed:
             return needed
+        # The victim has also passed after them, so naming them could blame healthy tests.
         if not all(results[culprits]):
             return ()
         return culprits

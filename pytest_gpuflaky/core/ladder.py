@@ -62,6 +62,7 @@ class Policy(NamedTuple):
             return True
         if attempt.error is None:
             return False
+        # A wrong call, or a build for another card, fails the same way in any process.
         if self.retry_on is None:
             return attempt.error.category != "usage" and not attempt.error.permanent
         from pytest_gpuflaky.errors.kinds import selects
@@ -83,6 +84,8 @@ class KnownFailures:
 
 
 class Judgement(NamedTuple):
+    """What a test's attempts show, and whether it ends as passed. A verdict of None means no GPU error."""
+
     verdict: Verdict | None
     passed: bool = False
     shown: int = 0
@@ -136,6 +139,7 @@ def refusal(first: Attempt, policy: Policy, known_failures: KnownFailures) -> st
 
 def retry_seconds(first_seconds: float, timeout: float | None, retry_timeout: float | None) -> float:
     """A retry always has a deadline, since blocking launches can deadlock."""
+    # Blocking launches can be many times slower, and a retry pays for its own imports too.
     limit = retry_timeout or max(10 * first_seconds, MINIMUM_RETRY_SECONDS)
     return min(limit, timeout or limit)
 
@@ -147,12 +151,15 @@ def next_rung(attempts: Sequence[Attempt], policy: Policy) -> RetryRung | None:
     """`attempts` begins with the failure in the suite. None means that the ladder is over."""
     first = attempts[0]
     last = attempts[-1]
+    # Blocking launches come first, since their traceback names the line that faulted.
     if len(attempts) == 1:
         if policy.launch_blocking and not first.launch_blocking:
             return "blocking"
         return "plain"
+    # Each of these is a verdict already, which more attempts could not change.
     if _pollutes(attempts) is not None or _prints_it_anyway(attempts) or _lacked_leaked_memory(attempts):
         return None
+    # A hang, a skip or another kind of failure says nothing about the first error.
     if not (has_passed(last) or _failed_alike(last, policy)):
         return None
 
@@ -166,6 +173,7 @@ def next_rung(attempts: Sequence[Attempt], policy: Policy) -> RetryRung | None:
 
     failures_in_place = _failures_in_place(attempts)
     was_in_place = bool(last.replayed or last.not_replayed)
+    # After a failure in place, a pass alone is not the end: that is how a victim looks.
     if has_passed(last) and (was_in_place or not failures_in_place):
         return None
     # Once it has passed alone, only its place can still say anything.
@@ -186,6 +194,7 @@ def runs_in_place(attempts: Sequence[Attempt], policy: Policy) -> bool:
 
 
 def _failures_in_place(attempts: Sequence[Attempt]) -> list[Attempt]:
+    """The retries that failed after a replay of earlier tests."""
     return [attempt for attempt in attempts if attempt.replayed and has_failed(attempt)]
 
 
@@ -199,6 +208,7 @@ def _passes_alone(attempts: Sequence[Attempt]) -> bool:
 
 
 def _lacked_leaked_memory(attempts: Sequence[Attempt]) -> bool:
+    """Whether it ran out of memory that earlier tests had kept, and a retry has borne that out."""
     last = attempts[-1]
     passed_alone = has_passed(last) and not last.replayed
     # Another worker's leak is still there for the retry.
@@ -234,6 +244,7 @@ def _pollutes(attempts: Sequence[Attempt]) -> int | None:
 
 
 def _failed_alike(attempt: Attempt, policy: Policy) -> bool:
+    """Whether a retry failed in a way that counts as the same trouble, so that the ladder goes on."""
     waited_for_a_dead_child = attempt.ending == "timed_out" and attempt.found_in == "output"
     ran_to_its_failure = attempt.ending in ("finished", "crashed") or waited_for_a_dead_child
     return ran_to_its_failure and policy.covers(attempt)
@@ -247,11 +258,13 @@ def judge(
 ) -> Judgement:
     """`stopped_by` says why the ladder was cut short or never begun, and `doubt` why a pass would not do."""
     first = attempts[0]
+    # A skip, an xfail or an isolated test that only ended its process.
     if first.outcome != "failed":
         return Judgement(None)
     if stopped_by is None:
         judgement = _weigh(attempts, policy)
     elif first.error is None and not first.matches_raises:
+        # An ordinary failure, about which we have nothing to say.
         judgement = Judgement(None)
     else:
         judgement = Judgement("inconclusive", cause=stopped_by)
@@ -277,6 +290,7 @@ def judge_replay_faults(attempts: Sequence[Attempt], policy: Policy, stopped_by:
 
 
 def _weigh(attempts: Sequence[Attempt], policy: Policy) -> Judgement:
+    """The verdict of a ladder that was climbed to its end. The first rule that matches wins."""
     last = attempts[-1]
     if _prints_it_anyway(attempts):
         cause = "A retry that passed printed the same error, so that was not the cause."
@@ -290,11 +304,13 @@ def _weigh(attempts: Sequence[Attempt], policy: Policy) -> Judgement:
 
     if has_passed(last):
         failed_after = max((attempt.replayed for attempt in _failures_in_place(attempts)), default=0)
+        # A pass after fewer earlier tests may only have lacked the culprit.
         if last.replayed >= failed_after:
             return Judgement("flaky", passed=True, shown=len(attempts) - 1)
         if last.replayed or last.not_replayed:
             cause = "It failed after the earlier tests, and passed only after fewer of them."
             return Judgement("inconclusive", cause=cause)
+    # From here on the test is red. `confirmed` stays False until the checks have been made.
     if _passes_alone(attempts):
         return Judgement("victim", confirmed=False)
 
@@ -307,12 +323,14 @@ def _weigh(attempts: Sequence[Attempt], policy: Policy) -> Judgement:
         # The last traceback is the one under blocking launches, which names the right line.
         shown = max(position for position, attempt in enumerate(attempts) if attempt.outcome == "failed")
         return Judgement("broken", shown=shown, cause=warning, confirmed=False)
+    # Blocking launches put the kernels in order, which is what a race lacks.
     if first_pass.launch_blocking and not last.launch_blocking:
         return Judgement("race", confirmed=False)
     return Judgement("inconclusive", cause=f"It passed once, then failed again. {warning}".strip())
 
 
 def _why_unlike(attempt: Attempt) -> str:
+    """A sentence on a retry that neither passed nor failed as the test first did."""
     is_blocking = attempt.rung == "blocking"
     if is_blocking:
         retry = "The retry with blocking launches"
@@ -331,6 +349,7 @@ def _why_unlike(attempt: Attempt) -> str:
 
 
 def _blame_machine(judgement: Judgement, attempts: Sequence[Attempt]) -> Judgement:
+    """A bad card or a busy machine overrides the verdict, but never turns a failure into a pass."""
     if any(map(card_is_at_fault, attempts)):
         return judgement._replace(verdict="hardware", confirmed=True)
     # A failure that stands is the machine's only if the machine still stood in the way at the end.
@@ -349,6 +368,7 @@ def apply_policy(judgement: Judgement, attempts: Sequence[Attempt], policy: Poli
     from pytest_gpuflaky.errors.kinds import selects
 
     errors = [attempt.error for attempt in attempts if attempt.error is not None]
+    # A word is a verdict, such as `flaky`, or picks errors, such as `709` or `memory`.
     for word in policy.fail_on:
         if word in get_args(Verdict):
             is_listed = word == judgement.verdict
@@ -360,6 +380,7 @@ def apply_policy(judgement: Judgement, attempts: Sequence[Attempt], policy: Poli
     # An error that a passing attempt only printed, or caught, is not what the retry cleared.
     cleared = [attempt.error for attempt in attempts if attempt.error and has_failed(attempt)]
     is_allowed = policy.allow_memory_faults or policy.marked_flaky
+    # An illegal address that comes and goes is nearly always a real bug that depends on the memory's layout.
     if (
         judgement.verdict == "flaky"
         and not is_allowed
@@ -384,8 +405,10 @@ def next_check(
         return None if checks else "plain"
     if judgement.confirmed or len(checks) >= CONFIRMING_ATTEMPTS:
         return None
+    # One check against the verdict is enough.
     if not all(_supports(judgement, check, policy) for check in checks):
         return None
+    # A race must pass with blocking launches every time. A victim must pass alone, and a broken test fail.
     return "blocking" if judgement.verdict == "race" else "plain"
 
 
@@ -407,6 +430,8 @@ def weigh_checks(
     if _supports(judgement, last, policy):
         return judgement._replace(confirmed=len(checks) >= CONFIRMING_ATTEMPTS)
 
+    # A check has contradicted the verdict. The test both passes and fails, so it is a flake, though a red
+    # one.
     if judgement.verdict == "broken" and has_passed(last):
         cause = "It failed its retries, and then passed."
         if any(attempt.rung == "blocking" for attempt in attempts):
@@ -421,6 +446,7 @@ def weigh_checks(
 
 
 def _supports(judgement: Judgement, check: Attempt, policy: Policy) -> bool:
+    """Whether a check came out as the verdict predicts."""
     if check.obstacle or card_is_at_fault(check):
         return False
     if judgement.verdict == "broken":
@@ -436,4 +462,5 @@ def _failed_only_alone_and_blocking(judgement: Judgement, attempts: Sequence[Att
 
 
 def is_within(nodeid: str, scope: str) -> bool:
+    """Whether the test lies in the class, file or folder that has the node id `scope`."""
     return scope in ("", ".") or nodeid.startswith((f"{scope}::", f"{scope}/"))

@@ -108,6 +108,7 @@ class RunPlanner:
     @property
     def _is_red(self) -> bool:
         """Whether nothing that is still to come could make the run green."""
+        # A proof that is still owed does not count: the last replay may yet give it.
         facts = RunFacts(self._has_failure, self._notices, self._revisions.gap)
         return bool(proof.why_not_green(facts) or self._replays.in_the_way())
 
@@ -130,10 +131,12 @@ class RunPlanner:
         if self._task is None:
             self._task = FirstRun(Deadlines(self._settings.timeout))
         else:
+            # An open incident comes first, since the successor must report its verdict.
             self._task = self._next_retry() or self._next_repeats() or self._resume()
         return self._task
 
     def _next_retry(self) -> Retry | None:
+        """The open incident's next attempt in a process of its own, if it has one."""
         incident = self._incident
         if incident is None:
             return None
@@ -157,6 +160,7 @@ class RunPlanner:
         )
 
     def _next_repeats(self) -> Retry | None:
+        """One more process for the repeats of quarantined tests. It runs all but the last as a replay."""
         if self._stop or not (positions := self._repeats.next_round()):
             return None
         *others, last = positions
@@ -166,6 +170,8 @@ class RunPlanner:
         return Retry(last, "plain", Deadlines(timeout, None, timeout, timeout), replay=replay)
 
     def _resume(self) -> Resume:
+        """A successor, which takes the run over."""
+        # It runs no test. It is started only so that the summary, JUnit and the record get written.
         if self._stop or self._lost_because:
             deadlines = self._deadlines(Replay())
             return Resume(deadlines, self.pending, stop=self._stop, lost_because=self._lost_because)
@@ -179,13 +185,16 @@ class RunPlanner:
         )
 
     def _plan_replay(self) -> Replay:
+        """Which earlier tests the next successor runs again, unreported."""
         replays = self._replays
         incident = self._incident
         is_red = self._is_red
         in_place = incident is not None and incident.test.in_place
+        # A failure after these tests is in question, and a pass after any others would not clear it.
         if self._revisions.faulted or (incident and in_place and incident.has_failed_in_place):
             return replays.plan_again(is_red)
 
+        # Where the replay cannot be whole, the tests of the same file are the likeliest to matter.
         selection = self._selection()
         position = incident.test.index if incident else self._last_position
         path = None
@@ -202,6 +211,7 @@ class RunPlanner:
         return replay._replace(optional=optional and self._settings.replay != "all")
 
     def _deadlines(self, replay: Replay) -> Deadlines:
+        """For a process that makes this replay. A first attempt has no deadline but the user's."""
         timeout = self._settings.timeout
         retry_timeout = self._settings.retry_timeout
         retry = None
@@ -210,6 +220,7 @@ class RunPlanner:
             retry = ladder.retry_seconds(first_seconds, timeout, retry_timeout)
         longest = max((test.seconds for test in replay.tests), default=0.0)
         limit = ladder.retry_seconds(longest, timeout, retry_timeout)
+        # The user has given the replays a budget, which one hung test must not break.
         if self._replays.user_accepts_gaps:
             limit = min(limit, replay.seconds + 1)
         # A limit that was meant for quick retries must not cut off a slow, healthy test.
@@ -219,6 +230,7 @@ class RunPlanner:
     # What has happened
 
     def add(self, event: Event) -> None:
+        """Take in what has happened. The same event means something else in a retry than in a successor."""
         match event:
             case TestsEnded():
                 self._tests_ended(event)
@@ -247,6 +259,7 @@ class RunPlanner:
         self._forgiven_kills = 0
 
     def _tests_ended(self, event: TestsEnded) -> None:
+        """A process has ended. These are the tests that it finished."""
         self._any_failed |= event.any_failed
         self._replays.add(event.earlier)
         if event.earlier:
@@ -258,6 +271,10 @@ class RunPlanner:
             self._made_progress()
 
     def _launch_ended(self, event: LaunchEnded) -> None:
+        """A process has ended with no test to blame. Counting these is what keeps a run from going on for
+        ever.
+        """
+        # Asking for the whole replay is no failure, but only once: asking again gets nowhere.
         if event.wants_proof and not self._wants_proof:
             self._wants_proof = True
             return
@@ -277,12 +294,14 @@ class RunPlanner:
         self._notices.append(Notice(f"{text}\n{details}".strip(), "error"))
 
     def _attempt_ended(self, event: AttemptEnded) -> None:
-        """In the first process, or in a successor."""
+        """A test has cost the first process, or a successor. It opens an incident, or adds to the open one."""
         test = event.test
         replays = self._replays
         self._made_progress()
         self._last_position = test.index
         replays.drop(test.index)
+        # A wide fixture's teardown may check what all its tests did. This one never got that far, so those
+        # tests must meet it again in a replay.
         if (scope := event.result.cut_short) is not None:
             selection = self._selection()
             replays.unchecked |= {
@@ -307,9 +326,11 @@ class RunPlanner:
         refusal = ladder.refusal(first, policy, self.known_failures)
         incident = Incident(test, policy, refusal, self._settings.confirm)
         family = self._families.get(self._family_of(test), [])
+        # Once the run is red, it is not worth a whole replay to learn whether the gap was the cause.
         incident.is_behind_gap = self._replays.is_left_out and not self._any_failed
         if refusal is not None:
             return incident
+        # One broken kernel can fail hundreds of cases, each of which would cost several processes.
         if len(family) >= _CASES_THAT_CONFIRM_A_FAMILY and not card_is_at_fault(first):
             cause = "Other cases of this function are broken at the same line, so it was not retried."
             incident.fixed_judgement = Judgement("broken", cause=cause, family=family[0])
@@ -341,10 +362,12 @@ class RunPlanner:
         self._replays.leakers |= {position for position, _ in test.leaks}
         if judgement.verdict not in ("broken", "environment") or judgement.passed:
             return
+        # With no usable GPU, every later test would fail its retries in the same way.
         if first.error is not None and first.error.category == "setup":
             self.known_failures.setup_failures[first.error.signature] = name
         if judgement.verdict != "broken" or incident.fixed_judgement:
             return
+        # pytest tries a failed wide fixture once for all its tests. Each successor would try it again.
         if last.fixture is not None and all(retry.fixture == last.fixture for retry in test.results[1:]):
             self.known_failures.broken_fixtures[last.fixture] = (name, test.attempts[judgement.shown])
             if not judgement.confirmed:
@@ -355,6 +378,7 @@ class RunPlanner:
                 family.append(test.index)
 
     def _retry_ended(self, task: Retry, result: AttemptResult, seconds: float) -> None:
+        # A repeat that does not pass ends its process, so all those before the last have passed.
         if task.replay.as_repeats:
             if result.attempt.ending != "never_ran":
                 self._repeats.add_passes([test.position for test in task.replay.tests])
@@ -363,6 +387,7 @@ class RunPlanner:
             self._incident.add(result, seconds, self._replays)
 
     def _replay_failed_in_retry(self, task: Retry, event: ReplayFailed) -> None:
+        """A repeat has failed, or an earlier test has in a trial for culprits, which then shows nothing."""
         position = event.test.index
         if task.replay.as_repeats:
             positions = [test.position for test in task.replay.tests]
@@ -378,6 +403,7 @@ class RunPlanner:
 
     def _replay_ended(self, event: ReplayEnded) -> None:
         replays = self._replays
+        # The next test is an isolated one, or there is none, so the successor needed no state.
         if event.put_off:
             replays.is_put_off = True
             return
@@ -387,6 +413,7 @@ class RunPlanner:
             self._wants_proof = False
 
     def _replay_failed(self, event: ReplayFailed) -> None:
+        """A replayed test has ended its successor."""
         replays = self._replays
         order = [test.position for test in replays.latest.tests]
         if event.test.index not in order:  # Only its wide fixtures were being set up, for a retry in place.
@@ -396,6 +423,8 @@ class RunPlanner:
         before = order[: order.index(event.test.index)]
         replays.spend(len(before) + 1, event.seconds)
         self._revisions.passed(set(before))
+        # The kernel's OOM killer, say. That is no evidence against the test, so the same replay is tried
+        # again.
         if event.killed_from_outside and self._forgiven_kills < _FORGIVEN_KILLS:
             self._forgiven_kills += 1
             return
@@ -421,6 +450,7 @@ class RunPlanner:
         judgement = test.judgement
         if judgement.passed:
             replayed, not_replayed = replays.counts()
+            # The test that is missing from the replay may be this one's culprit.
             if (gap := self._revisions.gap) and not replays.is_put_off:
                 incident.conclude(gap)
                 judgement = test.judgement._replace(gaps=self._revisions.gaps)
@@ -435,6 +465,7 @@ class RunPlanner:
         if incident.is_red:
             self._any_failed = True
         else:
+            # A later replay can still show something new about it.
             self._revisions.cleared[test.index] = test
         return test
 
@@ -442,10 +473,14 @@ class RunPlanner:
         """Add what the history, the memory readings and other tests know."""
         test = incident.test
         name = self._name_of(test.index)
+        # This suite's tests depend on each other, so each replay that is left out would cost more than it
+        # saves.
         if incident.is_behind_gap and judgement.passed and judgement.verdict is None:
             self._replays.never_leave_out = True
             text = f"{name} needs the tests before it. It failed without them, and passed after a replay."
             self._notices.append(Notice(text, "info"))
+        # A test that always fails first and then passes has left something on disk, such as a compiled
+        # kernel.
         if judgement.verdict == "flaky" and judgement.passed and not incident.policy.marked_flaky:
             has_gpu_error = test.attempts[0].error is not None
             if has_gpu_error and self._always_fails_first(name):
@@ -464,6 +499,7 @@ class RunPlanner:
         self._any_failed |= any_failed
         facts = self.facts
         is_explained = proof.why_not_green(facts._replace(gap=None, owes_proof=False)) or self._stop
+        # Where no failure would say why the run is red, a notice must.
         if not is_explained:
             for reason in proof.why_not_green(facts):
                 self._fail_run(reason)
@@ -471,10 +507,16 @@ class RunPlanner:
 
 
 PROCESSES = 20
+"""The most processes over which a quarantined test's repeats are spread."""
 
 
 class Repeats:
-    """Each process runs each test once. The successor then makes the repeats that are left, and reports."""
+    """Spreads the repeats of quarantined tests over new processes, which all of those tests share.
+
+    Many flakes are in work that a process does once, such as compiling a kernel. A hundred repeats in one
+    process are then a single trial. So each process runs each test once. The successor then makes the repeats
+    that are left, and reports.
+    """
 
     def __init__(self, repeat: int) -> None:
         self._rounds = min(repeat, PROCESSES) - 1

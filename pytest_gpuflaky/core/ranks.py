@@ -64,6 +64,7 @@ class RankResult(NamedTuple):
         if attempt.ending != "finished":
             # Leave out faulthandler's dump, whose frames may name gloo or nccl for any reason.
             text = attempt.traceback.partition("Fatal Py")[0]
+        # An assertion is the rank's own failure, even if its text mentions a time-out.
         if attempt.error or text.lower().startswith("assert"):
             return False
         return bool(_ECHO.search(text))
@@ -80,6 +81,7 @@ def merge(
         # A failure of another rank's own, which a retry must not hide.
         ordinary_failure=cause.attempt.ordinary_failure
         or any(failed_by_itself(result, cause) for result in others),
+        # A pass counts as one with blocking launches only if every rank had them.
         launch_blocking=all(
             result.attempt.launch_blocking for result in (cause, *filter(_has_passed, others))
         ),
@@ -100,6 +102,7 @@ def _has_passed(result: RankResult) -> bool:
 
 
 def _precedence(result: RankResult, suspect: int | None) -> tuple[float, ...]:
+    """A sort key. Among failures of one kind, the earliest is the likeliest cause."""
     attempt = result.attempt
     if result.state == "waiting":  # The others usually wait in a collective for the one that hangs.
         in_collective = bool(attempt.blamed and _COLLECTIVE.search(attempt.blamed.text))

@@ -55,6 +55,7 @@ class Replays:
 
     @property
     def owes_proof(self) -> bool:
+        """Whether the run cannot be green until one process has replayed every test."""
         return self.is_left_out or bool(self.unproven)
 
     @property
@@ -78,6 +79,7 @@ class Replays:
         self.unchecked.discard(position)
 
     def mark_unfit(self, position: int, how: str, cost_a_process: bool) -> None:
+        """The test cannot run twice. `how` says what it did in the replay."""
         if self.is_put_off:  # No result stands behind this replay, so that is no gap.
             self.earlier[position] = self.earlier[position]._replace(replayable=False)
         else:
@@ -101,6 +103,7 @@ class Replays:
         seconds = self.seconds_left(is_red)
         left_out = False
         if self._setting == "auto" and is_red:
+            # They have been named, and would only make more tests run out of memory.
             tests = [test for test in tests if test.position not in self.leakers]
         elif self._setting == "auto" and not (must_be_whole or self.never_leave_out):
             # The tests' time so far, and no guess at the rest: that bounds the run at three times the suite.
@@ -115,6 +118,7 @@ class Replays:
         return self._begin(Replay(tuple(tests)), is_red, left_out=False)
 
     def _fit(self, tests: Iterable[EarlierTest]) -> list[EarlierTest]:
+        """Those of these tests that can be replayed."""
         if self._failed_replays >= _MOST_FAILED_REPLAYS:
             return []
         return [test for test in tests if test.replayable and test.position not in self.unfit]
@@ -128,6 +132,7 @@ class Replays:
         return replay
 
     def spend(self, count: int, seconds: float, is_red: bool | None = None) -> None:
+        """Count a replay's cost. Only the time while the run is red comes out of the red run's small budget."""
         self.cost = ReplayCost(self.cost.tests + count, self.cost.seconds + seconds)
         if is_red is None:
             is_red = self._is_red
@@ -139,6 +144,7 @@ class Replays:
         ran = [test.position for test in self.latest.tests[:count]]
         self.restored = {position for position in ran if position not in self.unfit}
         self.unchecked -= self.restored
+        # Only a whole replay proves anything. A red run's is not meant to be whole.
         if count == len(self.latest.tests) and not (self._is_red or self.unfit or self.is_left_out):
             self.unproven.clear()
 
@@ -227,15 +233,18 @@ class Revisions:
         return tuple(positions)[: proof.MOST_NAMED]
 
     def replay_ended(self, event: ReplayEnded) -> None:
+        """The replay has run to its end, though some of its tests may have ended differently."""
         replays = self._replays
         for position, result in event.ended_differently:
             earlier = replays.earlier[position]
             is_new_skip = result.attempt.outcome == "skipped" and "s" not in earlier.outcomes
+            # A test that is missing, or skips now, has not left the state that it first did.
             if result.attempt.ending == "never_ran":
                 self._cannot_run_twice(position, "could not be found again", False)
             elif is_new_skip:
                 self._cannot_run_twice(position, "was skipped or xfailed, which it was not at first", False)
             elif position in replays.unproven:
+                # It had skipped for want of the earlier tests' state, so this result is the true one.
                 self.made[position] = Revision(PendingTest(position, results=[result]), replaces_skip=True)
                 replays.earlier[position] = earlier._replace(outcomes="")
             else:
@@ -249,6 +258,7 @@ class Revisions:
             self._confirm_flakes()
 
     def replay_failed(self, test: PendingTest, result: AttemptResult) -> None:
+        """The replay has ended at this test. Which of the three it is depends on what is known of the test."""
         position = test.index
         if result.attempt.error is not None:
             self._faulted(test, result)
@@ -270,6 +280,7 @@ class Revisions:
             self._close_fault(position, why)
 
     def _faulted(self, news: PendingTest, result: AttemptResult) -> None:
+        """The test has met a GPU error in a replay. Unless that is refused, the next replay retries it."""
         position = news.index
         is_new = position not in self.faulted
         test = self.faulted.setdefault(position, self.cleared.get(position, PendingTest(position)))
@@ -281,6 +292,7 @@ class Revisions:
         refusal = result.may_hide or None
         if attempt.outcome == "failed" and not policy.quarantined:
             refusal = refusal or ladder.refusal(attempt, policy, KnownFailures())
+            # The run's budget counts tests, not attempts.
             if refusal is None and is_new:
                 refusal = self._spend_retry(attempt, policy)
         faults = sum(attempt.rung == "replay" and attempt.error is not None for attempt in test.attempts)
@@ -307,6 +319,7 @@ class Revisions:
             self._cannot_run_twice(position, "met a GPU error, which it had not at first", False)
 
     def _fail_unproven(self, news: PendingTest, result: AttemptResult) -> None:
+        """The test had passed only without its earlier tests, and has failed after them."""
         test = self.cleared.pop(news.index, news)
         attempt = replace(result.attempt, rung="replay")
         shown = len(test.results)
@@ -336,6 +349,7 @@ class Revisions:
     def _note_gap(self, never_checked: Sequence[int] = ()) -> None:
         replays = self._replays
         in_the_way = {self._name_of(position): how for position, how in replays.in_the_way().items()}
+        # The first gap stays, since results have been reported behind it.
         self.gap = self.gap or proof.describe_gap(in_the_way, list(map(self._name_of, never_checked)))
         if self.gap is None:
             return

@@ -83,6 +83,7 @@ class JournalWriter:
         return self._window_offset + self._used
 
     def append(self, kind: int, index: int, payload: bytes) -> None:
+        """`index` is the position of the test that the entry is about."""
         data = _HEADER.pack(_UNWRITTEN, index, len(payload)) + payload
         size = len(data)
         if self._used + size > self._room:
@@ -93,6 +94,7 @@ class JournalWriter:
         self._window[start], self._used = kind, start + size  # One line, so that no tracer runs in between.
 
     def _move_window(self, needed: int) -> None:
+        """Map the next stretch of the file, with room for an entry of `needed` bytes."""
         if not self._is_still_open():
             # Never closed: its descriptor may now be that of a test's own file.
             self._abandoned.append(self._window)
@@ -219,6 +221,7 @@ class JournalReader:
             self._note_about_test(entry, value)
 
     def _note_about_test(self, entry: Entry, value: Any) -> None:
+        # Only the latest test can be unfinished.
         if self.pending is None or self.pending.index != entry.test:
             self.pending = PendingTest(entry.test)
             self.so_far = None
@@ -232,5 +235,6 @@ class JournalReader:
         elif entry.kind == Kind.SO_FAR:
             self.so_far = value
         else:
+            # The whole result replaces what was known so far.
             self.pending.results.append(value)
             self.so_far = None

@@ -26,6 +26,13 @@ def adopt_orphans() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def shell_status(status: int) -> int:
+    """An exit status as a shell gives it. Python's is negative for a process that a signal has ended."""
+    if status < 0:
+        return 128 - status
+    return status
+
+
 def after_each_fork(method: Callable[[], None]) -> None:
     """Call `method` in each child that this process forks, for as long as its object lives.
 

@@ -137,6 +137,8 @@ class AttemptEvidence:
     def take_skip(self, exception: BaseException | None, subtest: bool) -> None:
         """For a skip or an xfail, either of which may have a GPU error behind it."""
         self.skipped |= not subtest
+        # A skip's own reason may name an error that never happened. One raised from an `except` clause has a
+        # real one behind it.
         is_bare_skip = isinstance(exception, pytest.skip.Exception) and not exception.__context__
         if exception is not None and not is_bare_skip:
             self._note(errors.classify(exception, self._patterns, mask=self._masker(exception)), "exception")
@@ -160,9 +162,11 @@ class AttemptEvidence:
             self._apply_quarantine(report, exception.attempt.error)
             return True
 
+        # An exception group, or a chain, can hold a GPU error and an ordinary failure side by side.
         mask = self._masker(exception)
         leaves = list(leaves_of(exception))
         error, unexplained = self._classify(leaves, mask)
+        # With no error in the exception, a child process or a library may have printed the real cause.
         quoted = None
         if not error:
             quoted = quote(self._sources(report), self._patterns, mask)
@@ -173,6 +177,7 @@ class AttemptEvidence:
             unexplained = [leaf for leaf in unexplained if not isinstance(leaf, pytest.exit.Exception)]
         soft_failure = soft_failure or self._failed_a_check_first(exception)
         unasked = [leaf for leaf in unexplained if not isinstance(leaf, self.rules.raises)]
+        # A retry may clear a GPU error, but never an ordinary failure that came with it.
         ordinary = soft_failure or not leaves or bool(unasked)
         if report.when == "teardown" and self.ruined and not (ordinary or self.own_teardown_failed):
             # Any cleanup that touches a ruined context fails, which says nothing new.
@@ -186,6 +191,7 @@ class AttemptEvidence:
         self._note_quotation(quoted)
         self.ordinary |= ordinary
         self.matches_raises |= any(isinstance(leaf, self.rules.raises) for leaf in leaves)
+        # `max_miss` excuses a test only where the mismatch is all that went wrong.
         if (error and not is_quoted) or soft_failure:
             miss = None
         else:
@@ -197,6 +203,7 @@ class AttemptEvidence:
         message = mask(_summary(exception, report))
         self._fail(report, message, blamed_line(exception, self.item), mask(text), miss)
 
+        # What is left is the question of quarantine, which excuses only a failure that its error has caused.
         if unexplained or soft_failure:
             cause = None
         elif quoted:
@@ -227,6 +234,7 @@ class AttemptEvidence:
         return errors.root_cause(found), beside
 
     def _only_quote(self, leaves: list[BaseException]) -> bool:
+        """Whether the exceptions merely repeat another program's output, as a `CalledProcessError` does."""
         with_error = [leaf for leaf in leaves if errors.classify(leaf, self._patterns)]
         return all(errors.quotes_output(leaf, self._patterns) for leaf in with_error)
 
@@ -255,6 +263,7 @@ class AttemptEvidence:
             self.found_in = self.found_in or "output"
 
     def _sources(self, report: pytest.TestReport) -> list[Source]:
+        """The texts in which a printed GPU error may stand."""
         # A log record is how a program tells of an error that it has dealt with.
         texts = [text for title, text in report.sections if not title.startswith("Captured log")]
         if has_own_format(self.item, report):
@@ -285,6 +294,7 @@ class AttemptEvidence:
         `reason` is a `pytest_gpuflaky_probe` hook's, if that found it.
         """
         self.ruin = ruin
+        # That is what the marker is for.
         if self.rules.isolated:
             return
         if reason:
@@ -302,17 +312,20 @@ class AttemptEvidence:
             self._fail(report, report.longreprtext, None)
             self.unexcused = True
             return
+        # A fault that nothing checked can be the very cause of the wrong values.
         if only_missed and self.rules.hold and not self.rules.hold.excuses(error):
             _make_failed(
                 report, f"{self._traceback}\nIts quarantine excuses that miss, but not {error.label}."
             )
             self.unexcused = True
         self.skipped |= hasattr(report, "wasxfail")  # Its marker expects it to go wrong.
+        # The phase has an outcome of its own already, which the error only explains.
         if not report.passed or self.failed or self.skipped:
             return
         if may_pass:
             self.expects_error = True
             return
+        # Under plain pytest it would pass, and the next test would be blamed.
         part = "test" if report.when == "call" else "test's teardown"
         message = f"The {part} returned normally, but left {harm}."
         hint = "\nA kernel faulted after its launch had returned, or the error was caught."
@@ -324,6 +337,7 @@ class AttemptEvidence:
         self._apply_quarantine(report, error)
 
     def attempt(self, launch_blocking: bool) -> Attempt:
+        """The evidence so far, as the record and the core take it."""
         outcome: Literal["passed", "failed", "skipped"] = "passed"
         if self.failed:
             outcome = "failed"
@@ -351,6 +365,7 @@ class AttemptEvidence:
         )
 
     def _note(self, error: GpuError | None, found_in: Evidence) -> None:
+        """Keep the likeliest root cause of all the errors so far, and where the first was found."""
         if error is not None:
             if self.error:
                 self.error = errors.root_cause([self.error, error])

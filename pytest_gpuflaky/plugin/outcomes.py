@@ -68,12 +68,14 @@ def final_reports(
     """What stands for a test with several attempts. The first `from_elsewhere` were not logged here."""
     results = pending.results
     judgement = pending.judgement
+    # Its attempts were repeats, on which the ladder has no say.
     if rules.hold or (pending.policy and pending.policy.quarantined):
         judgement = judge_quarantined(item, results, rules)
     reports, recorded = reports_of(item, results[judgement.shown], rules)
     if judgement.shown >= from_elsewhere:  # Subtests log themselves as they run.
         reports = [report for report in reports if not is_subtest(report)]
     first_reports, _ = unpack(results[0].reports)
+    # The record places the test in the process of its first attempt, whichever attempt is shown.
     if first_reports and hasattr(first_reports[0], NEW_PROCESS):
         setattr(reports[0], NEW_PROCESS, True)
     explain(reports, judgement, tuple(map(nodeid_at, judgement.culprits)))
@@ -102,6 +104,7 @@ def reports_of(
     """A whole set of reports, also where the process did not live to make one."""
     reports, recorded = unpack(result.reports)
     attempt = result.attempt
+    # It crashed or hung, so pytest never made a report of the failure.
     if attempt.ending != "finished":
         failure = next((report for report in reports if report.failed and not is_subtest(report)), None)
         if failure is None:

@@ -82,6 +82,7 @@ class RerunPlugin:
                 in_place = None
                 if pending.in_place:
                     in_place = self._retry_in_place(item, nextitem, pending)
+                # The supervisor has every attempt, so the verdict is made there.
                 pending = process.judge(in_place)
             pending = pending or PendingTest(process.status.index, results=process.earlier_repeats())
             from_elsewhere = len(pending.results)
@@ -92,6 +93,7 @@ class RerunPlugin:
         return True
 
     def _retry(self, item: pytest.Item) -> None:
+        """Run the test once, in a retry's process. `SessionPlugin.retry` then writes the result and ends it."""
         watcher = self._watcher
         watcher.evidence = None
         watcher.withholding = True
@@ -115,6 +117,7 @@ class RerunPlugin:
         watcher.retrying = True
         watcher.printed_error = pending.printed_error
         process.status.retrying = True
+        # Reporters hear of the test once, after the verdict.
         with process.console.muted(), pytest_private.heard_only_by(item.config, watcher, REPORTING_HOOKS):
             evidence = watcher.begin_run(item)
             pytest_private.run_unlogged(item, nextitem)
@@ -161,6 +164,7 @@ class RerunPlugin:
                 result = result._replace(attempt=process.examine(result.attempt, result.cards))
             result = result._replace(attempt=replace(result.attempt, new_process=is_first_here))
             is_first_here = False
+            # The next repeat may crash, and must not take this result with it.
             process.note(result, whole=True)
             pending.results.append(result)
             if evidence.skipped or watcher.stop_if_ruined(evidence):
@@ -169,6 +173,7 @@ class RerunPlugin:
         watcher.withholding = False
 
     def _report(self, item: pytest.Item, pending: PendingTest, from_elsewhere: int) -> None:
+        """Log the one set of reports that stands for all of a test's attempts."""
         with own_imports():
             reports, recorded = outcomes.final_reports(
                 item, pending, self._watcher.rules, self._process.nodeid_at, from_elsewhere
@@ -182,6 +187,7 @@ class RerunPlugin:
             warning.announce(item.ihook, "runtest", item.nodeid)
 
     def _report_lost(self, item: LostItem) -> None:
+        """Fail a selected test that this process could not find, so that the run never loses one silently."""
         self._watcher.evidence = None
         self._process.status.phase = Phase.REPORTING
         why = self.lost_because or (

@@ -151,6 +151,7 @@ class SessionPlugin:
         self._process.status.stop |= stop is not None
         watcher = self._watch()
         repeats = self._settings.repeat > 1 and not pytest_private.missing_name()
+        # Only then, so that a healthy run keeps pytest's own protocol.
         if self._process.role is Role.SUCCESSOR or repeats:
             reruns = self._add_reruns(watcher)
             reruns.lost_because = lost_because
@@ -213,6 +214,7 @@ class SessionPlugin:
                 revised=self.revised,
                 ruinous_imports=self._ruinous_imports,
             )
+            # An xdist worker publishes nothing. Its controller makes one record for all.
             if hasattr(self._config, "workeroutput"):
                 self._config.workeroutput[OUTPUT_KEY] = pickle.dumps(ours, protocol=4)
             else:
@@ -235,6 +237,7 @@ class SessionPlugin:
         everyone = [ours, *workers.values()]
         notices = [notice for summary in everyone for notice in summary.notices]
         facts = {**environment.facts, **environment_facts(self._config, notices)}
+        # A conftest may have set the status to 0, knowing nothing of the earlier processes.
         status = exit_status(session.exitstatus, RunFacts(self._process.failed_earlier, notices))
         if status != session.exitstatus:
             session.exitstatus = pytest.ExitCode(status)

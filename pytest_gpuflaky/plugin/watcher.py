@@ -120,6 +120,7 @@ class Watcher:
         self.recorded = []
         self._nextitem = nextitem
         self._began = None
+        # For a test from an earlier process, `RerunPlugin` begins an attempt only if one is still wanted.
         if self.pending is None:
             self.begin_run(item)
         try:
@@ -135,6 +136,7 @@ class Watcher:
             if self._began is not None:
                 self._note_ran(item, self._clock() - self._began)
             process.commit(self._logged, self.recorded, item.session.testsfailed)
+            # The flag costs nothing to read. Only when it is set is the supervisor asked why.
             if process.status.stop and (reason := process.stop()):
                 halt(item.session, reason)
         return result
@@ -143,6 +145,7 @@ class Watcher:
         """Tell the supervisor how to replay this test, if it is to be replayed."""
         process = self._process
         letters = how_it_ended(self._logged)
+        # A test that a marker skipped has left no state, so there is nothing to replay.
         never_began = letters[:1] == "s" and _has_skip_marker(item)
         # Behind a gap, a fixture may have skipped it for want of the earlier tests' state.
         if any_failed(self._logged) or (never_began and not process.behind_gap):
@@ -166,6 +169,8 @@ class Watcher:
         process.begin_run()
         process.changed_settings.begin_attempt()
         process.random_numbers.begin_attempt(self.retrying)
+        # Its first attempt returned normally, but ruined the context. Only a test that is seen to catch the
+        # error is a polluter. One that never notices is broken.
         if (
             self.retrying
             and self._catch_watch is None
@@ -177,6 +182,7 @@ class Watcher:
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logstart(self) -> None:
+        """Last, so that the terminal has printed the test's id by now."""
         self._process.status.column = self._process.console.column
         self._process.mark_output()
 
@@ -185,6 +191,7 @@ class Watcher:
         __tracebackhide__ = True
         self._in_call = True
         try:
+            # The first error was only printed. A pass clears it only if this attempt does not print it too.
             if self.printed_error:
                 with self._unprinted.overhearing(item, self._process.settings.patterns):
                     return (yield)
@@ -196,14 +203,17 @@ class Watcher:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """The one place where a phase's result is seen before any reporter hears of it."""
         # Before the other plugins, which clear their failed checks as they report them.
         soft_failure = other_plugins.has_failed_checks(call.excinfo)
         try:
             report = yield
         except pytest.exit.Exception:
+            # A conftest stops the run from this hook. `_take_exit` needs the failure that made it do so.
             self._unreported_call = call
             raise
         evidence = self.evidence
+        # A fixture owner's phase in a retry, or another plugin's own item.
         if evidence is None or evidence.item is not item:
             return report
         if call.when == "setup":
@@ -218,13 +228,16 @@ class Watcher:
         # A setup that passed is followed by the call, whose probe will do for both.
         if (call.when != "setup" or not passed) and not (self._in_call or evidence.ruin):
             self._check_process(evidence, report)
+        # A child process may have faulted without failing the test.
         if call.when == "teardown" and not evidence.error:
             self._check_output(evidence, report)
 
+        # Comparing by identity keeps this short for the many tests that have no marker of ours.
         is_eventful = evidence.error or evidence.matches_raises or evidence.rules is not self._usual
         if is_eventful or (evidence.failed and self._process.behind_gap):
             self._react(evidence, report)
         if not (self._in_call or evidence.leaving):
+            # If the process dies, this tells the supervisor in which phase.
             self._process.status.phase = _NEXT_PHASE[call.when]
         return report
 
@@ -244,8 +257,10 @@ class Watcher:
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        # A subtest's report, which pytest makes anew after `pytest_runtest_makereport` has seen it.
         if self._in_call and self.evidence is not None:
             self.evidence.reports.append(report)
+        # A retry's reports are no result yet: the verdict decides which attempt is shown.
         if not self.retrying:
             self._logged.append(report)
             self._recorder.pytest_runtest_logreport(report)
@@ -278,6 +293,7 @@ class Watcher:
                 # A wide fixture has just ended, so that it can be set up with its next parameter.
                 evidence.whole_before_wide_teardown = True
             process.why_gpu_is_gone()  # It fails the run if a restart has cost this test its GPU.
+        # A lost card makes tests fail or skip. Ask now, so that the rest of the suite does not follow.
         if not _is_skipped_by_quarantine(evidence):
             process.status.stop |= process.stop() is not None
 
@@ -296,6 +312,7 @@ class Watcher:
         if not evidence.take_failure(report, exception, excusable, soft_failure):
             evidence.cut_short = self.fixtures.widest
         evidence.fixture = evidence.fixture or self.fixtures.failed
+        # Who holds the memory must be seen now. The teardown is about to free it.
         if evidence.error and evidence.error.category == "memory" and not evidence.memory.at_failure:
             evidence.memory = evidence.memory._replace(at_failure=process.meter.read(True).cards or ())
             process.note_shortage(self._probe.cards_in_use())
@@ -331,6 +348,7 @@ class Watcher:
     def _check_process(self, evidence: AttemptEvidence, report: pytest.TestReport) -> None:
         """Probe the context. A kernel's fault shows only at a later call, which may be another test's."""
         ruin = None
+        # Asking about a destroyed context could make the driver create a new one.
         if not (evidence.error and evidence.lost_its_context):
             ruin = self._probe.check(report.when == "teardown", self._has_deadline)
         if ruin:
@@ -388,6 +406,7 @@ class Watcher:
         self.fixtures.before_own_fixtures = None
 
     def _note_so_far(self, evidence: AttemptEvidence) -> None:
+        """Put the attempt in the journal as it stands, so that a crash from here on cannot erase its failure."""
         if self._process.restarts:
             with own_imports():
                 self._process.note(self.result(evidence), whole=False)
@@ -395,6 +414,7 @@ class Watcher:
     # Deciding what comes next.
 
     def _react(self, evidence: AttemptEvidence, report: pytest.TestReport) -> None:
+        """Decide what a GPU error, or one of our markers, means for this process. It may never return."""
         if hasattr(evidence.item, "execution_count") and (evidence.error or evidence.matches_raises):
             # pytest-rerunfailures would run it again in this process, or keep its fixtures for that.
             evidence.item.execution_count = sys.maxsize
@@ -405,6 +425,7 @@ class Watcher:
             if not must_leave and report.when == "teardown":
                 self._conclude_here(evidence, report)
         if must_leave:
+            # The process that reports this test must not print again what the terminal has already shown.
             self._shown = self._shown or self._shown_so_far()
             self._process.console.mute()
             if not self._in_call:  # After a subtest, the rest of the call comes first.
@@ -413,10 +434,12 @@ class Watcher:
     def _must_leave(self, evidence: AttemptEvidence, report: pytest.TestReport) -> bool:
         """Whether this process must end with this test: for a retry, or because it cannot run another."""
         process = self._process
+        # A test that is not in the selection could not be found again by another process.
         if not process.restarts or process.status.index == NO_TEST:
             return False
         if evidence.needs_new_process or self._shown is not None:
             return True
+        # It ends its process only if its own code has run.
         if evidence.rules.isolated:
             return report.when == "teardown" and any(earlier.when == "call" for earlier in evidence.reports)
         if not evidence.failed or evidence.known_broken:
@@ -424,6 +447,7 @@ class Watcher:
         if process.behind_gap and not (evidence.rules.hold or other_plugins.has_reruns_left(evidence.item)):
             # The failure may be the doing of the replay that this process skipped.
             return True
+        # The context still works. A new process is worth its cost only if the test gets a retry there.
         return refusal(evidence.attempt(False), evidence.rules.policy, process.known_failures) is None
 
     def _take_exit(self, evidence: AttemptEvidence, stop: BaseException) -> None:
@@ -441,6 +465,7 @@ class Watcher:
                 return  # The suite's own decision, with no GPU error behind it.
             evidence.ruin = ruin
             report = pytest.TestReport.from_item_and_call(evidence.item, call)
+            # A conftest that stops the run on a GPU error must not make this test vanish from it.
             if not evidence.failed:
                 evidence.reports.append(report)
                 evidence.own_teardown_failed = True
@@ -489,6 +514,7 @@ class Watcher:
             self._start_leaving(evidence)
         if not self.retrying:
             self._process.random_numbers.hand_over()
+        # One scope at a time, narrowest first, so that a failure in one does not keep the others from ending.
         for scope in (*reversed(evidence.item.listchain()[:-1]), None):
             self.fixtures.widest = None
             call = pytest_private.finalise_within(evidence.item, scope)
@@ -501,10 +527,12 @@ class Watcher:
         self._process.leave()
 
     def _take_wide_failure(self, evidence: AttemptEvidence, call: pytest.CallInfo[None]) -> None:
+        """A wide fixture has failed in its teardown. No marker of this test excuses that."""
         assert call.excinfo is not None
         report = pytest.TestReport.from_item_and_call(evidence.item, call)
         note_failure(report, call.excinfo.value)
         if not evidence.take_failure(report, call.excinfo.value, excusable=False):
+            # Only the ruined context failed it, so whatever it checks has not been checked.
             if self.fixtures.widest is not None:
                 evidence.cut_short = self.fixtures.widest
         elif evidence.reports[-1].failed:
@@ -524,6 +552,7 @@ class Watcher:
 
         memory = evidence.memory
         may_hide = ""
+        # What a retry still holds at its end is its own need, and no earlier test's leak.
         if whole and self.retrying:
             self._stop_catch_watch()
             if not evidence.failed:
@@ -568,6 +597,7 @@ class Watcher:
     # Ending a test that is not handed over.
 
     def _conclude_here(self, evidence: AttemptEvidence, report: pytest.TestReport) -> None:
+        """Give the verdict in this process, and put the test's entry on its last report."""
         ruins_on_purpose = evidence.rules.isolated and not evidence.failed
         if evidence.rules.listed or (evidence.error and not ruins_on_purpose):
             result = self.result(evidence)

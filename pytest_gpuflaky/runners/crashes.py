@@ -116,6 +116,7 @@ def _unheard_failure(stacks: str) -> str:
     main_thread = stacks.rpartition("(most recent call first):\n  File")  # faulthandler lists it last.
     for name, line, function in _FRAME.findall("  File" + main_thread[2]):
         handler = handler_around(name, int(line))
+        # An `except` clause that raises nothing has dealt with its exception, and hides no failure.
         if isinstance(handler, ast.ExceptHandler):
             handler = next((node for node in ast.walk(handler) if isinstance(node, ast.Raise)), None)
         if handler or function in _CLEANUPS:
@@ -132,6 +133,7 @@ def result_of(
     """What a process that has ended showed about the test that it was running."""
     so_far = journal.so_far
     pending = journal.pending
+    # It never got as far as handing the test over.
     if status.phase != Phase.LEAVING or pending is None:
         return _result_of_death(death(), end, status, so_far, root)
     if so_far is None:  # It left in good order, with the whole attempt in its journal.
@@ -162,6 +164,7 @@ def _result_of_death(
     shown = (("call", "passed"),) if status.phase == Phase.TEARDOWN else ()
     before = so_far or AttemptResult(Attempt("passed", bool(status.blocking)), shown=shown)
     earlier = before.attempt
+    # The test's own error comes first: an abort after it is usually only its consequence.
     error = root_cause([earlier.error, death.error])
     quoted = None if earlier.error else death.quoted
     speaker = quoted.speaker if quoted else earlier.speaker

@@ -16,6 +16,7 @@ from xml.etree.ElementTree import Element, SubElement
 
 from pytest_gpuflaky.core.model import AttemptResult, never_ran
 from pytest_gpuflaky.ipc.output import read_since
+from pytest_gpuflaky.ipc.process_tree import shell_status
 from pytest_gpuflaky.records.model import Ending, Notice
 from pytest_gpuflaky.records.reproduce import Invocation
 from pytest_gpuflaky.report.publish import JUnitFile
@@ -249,10 +250,7 @@ class CtestRunner(ProgramRunner):
         status, results = self._launch(words, positions, self.environ, self.settings.timeout, is_retry=False)
         self._has_failure = any(result.attempt.outcome == "failed" for result in results.values())
         if status and not self._has_failure and not self._stop:
-            if status > 0:
-                self.failure_status = status
-            else:
-                self.failure_status = 128 - status
+            self.failure_status = shell_status(status)
             self.notices.append(Notice(f"ctest ended with status {status}, though no test failed.", "error"))
         # Where ctest is content with its own selection, as under -F, what it left out is not missed.
         if is_as_typed and results and not status:

@@ -85,6 +85,7 @@ class Launcher:
         return process
 
     def _start(self, job: Job) -> Process:
+        """Fork the process from the template that has imported most, or else start it cold."""
         self._parent = None
         fitting = [kind for kind in self.kinds if kind.blocking in (None, job.blocking)]
         for kind in sorted(fitting, key=lambda kind: len(kind.imported), reverse=True):
@@ -94,6 +95,7 @@ class Launcher:
                 link.send(job)
                 return Process(link.receive(), lambda: _status_from(link), self._describe(job, kind))  # noqa: B023
             except (OSError, EOFError):
+                # The template has died. The next best will do.
                 with self._lock:
                     del self._templates[kind]
                 link.close()
@@ -287,10 +289,12 @@ class Watchdog:
         check_health: Callable[[], object],
         tick: Callable[[], object],
     ) -> End:
+        """Wait until the process has ended, and kill it at a deadline or when a stop's grace is over."""
         self._process = process
         self._kill_at = self._hint_at = math.inf
         in_background(lambda: self.post("exit", process.wait()))
         clock = Clock(self.status, deadlines)
+        # The test began at some time since the last look. Xids from before that are not its own.
         self.test_began_after = last_tick = time.time()
         next_check = 0.0
         killed = False
@@ -302,6 +306,7 @@ class Watchdog:
             last_tick = time.time()
             now = time.monotonic()
             tick()
+            # A signal that came between two processes waits until the suite's handlers are in place.
             while self._undelivered and self.status.phase > Phase.COLLECTING:
                 self._pass_on(self._undelivered.pop(), send=True)
             if now >= next_check:
@@ -312,6 +317,7 @@ class Watchdog:
                 with contextlib.suppress(OSError):
                     os.write(2, b"\ngpuflaky: the test has not stopped. Press Ctrl-C again to kill it.\n")
             if not killed and ((missed := clock.missed()) or self._out_of_grace(now)):
+                # The stacks show where it hangs, and are gone once it is killed.
                 if missed and not self.status.ending:
                     stacks = self._stacks_of_all(process)
                 self._ask_for_stacks(process)
@@ -344,6 +350,7 @@ class Watchdog:
         return None
 
     def _out_of_grace(self, now: float) -> bool:
+        """Whether a process that was asked to stop has had its time. Writing the summary gets longer."""
         finishing = self.status.phase >= Phase.FINISHING and self._interrupts < 2
         if finishing:
             return now >= self._kill_at + _FINISHING_GRACE_SECONDS
@@ -391,6 +398,7 @@ class Watchdog:
             self._signal(number)
 
     def _interrupt(self, send: bool) -> None:
+        """The first Ctrl-C lets pytest stop by itself, however long that takes. The second kills the test."""
         if send:
             self._signal(signal.SIGINT)
         self._interrupts += 1
@@ -412,6 +420,7 @@ class Watchdog:
             self._process.signal(number)
 
     def _ask_for_stacks(self, process: Process) -> None:
+        """Make the process write its Python stacks, and wait until the file has stopped growing."""
         if STACK_SIGNAL is None or self.status.phase not in (*_RUNNING, Phase.REPLAYING):
             return
         process.signal(STACK_SIGNAL)

@@ -41,6 +41,7 @@ from pytest_gpuflaky.ipc.messages import (
     Request,
 )
 from pytest_gpuflaky.ipc.output import Source, read_logs, read_since
+from pytest_gpuflaky.ipc.process_tree import shell_status
 from pytest_gpuflaky.ipc.workspace import Phase, Workspace, open_status
 from pytest_gpuflaky.records.model import Notice
 from pytest_gpuflaky.runners.base import Runner
@@ -87,6 +88,7 @@ class ProcessRunner(Runner):
         self._progress_at = 0.0
 
     def run(self, task: Task) -> list[Event]:
+        """Run one process to its end, and return what became of it."""
         self.ran = ()
         if isinstance(task, Retry):
             return self._retry(task)
@@ -96,18 +98,21 @@ class ProcessRunner(Runner):
             end = End(0, False, None, 0, 0)
         else:
             end = self._launch(task, task.deadlines)
+        # A healthy run ends here, and its journal is never read.
         if self._ended_the_run(end, is_first):
             self._note_last_exit(end)
-            return [RunFinished(_shell_status(end))]
+            return [RunFinished(shell_status(end.status))]
 
-        self._clear_up()
+        self._clean_up()
         tests = self._tests_ended()
+        # The same signal would have ended plain pytest, so nothing is restarted.
         if self.watchdog.ended_by_signal(end):
             self.say("The test process ended on a signal from outside.", self._death(end).stacks)
-            return [tests, RunFinished(_shell_status(end))]
+            return [tests, RunFinished(shell_status(end.status))]
         if self.is_unwanted:
             return [RunFinished(INTERNAL_ERROR)]
         self.watchdog.before_restart()
+        # The successor goes on with the progress line where this process left it.
         self._column = self.status.column
         if self.status.begun:
             self._last_shown = self.status.index
@@ -115,11 +120,14 @@ class ProcessRunner(Runner):
 
     def _retry(self, task: Retry) -> list[Event]:
         limit = task.deadlines.retry_seconds
+        # A ruined card can make a new process hang as it starts, so unlike the first, a retry has a deadline
+        # for that.
         start_seconds = 10 * self._first_start_seconds + max(limit or 0, _LEAST_START_SECONDS)
         end = self._launch(task, task.deadlines._replace(test_seconds=limit, start_seconds=start_seconds))
-        self._clear_up()
+        self._clean_up()
         if self.watchdog.ended_by_signal(end):
             self.request_stop(Stop("The run was stopped by a signal.", interrupted=True))
+        # An attempt that the user has cut short is no evidence.
         if self.watchdog.stop and self.watchdog.stop.interrupted:
             return []
 
@@ -140,9 +148,11 @@ class ProcessRunner(Runner):
     # One process
 
     def _launch(self, task: Task, deadlines: Deadlines) -> End:
+        """Start a process for the task, and wait until it has ended."""
         if self._job is None:
             self._listener.serve(self._greet)
         self._job = job = self._job_for(task)
+        # What the last process left in these must not be taken for the new one's.
         self.journal.state.narrowed = False
         self.journal.state.repeats_wanted = ()
         self.status.reset()
@@ -160,6 +170,7 @@ class ProcessRunner(Runner):
         end = self.watchdog.watch(process, deadlines, lambda: self.ask(GetStop(wait=False)), self._tick)
         if job.task is None:
             self._first_start_seconds = end.start_seconds
+        # A test may have emptied the temporary folder.
         self.workspace.mend()
         self._output.drain()
         if self.status.ending:
@@ -220,8 +231,9 @@ class ProcessRunner(Runner):
             finished = max(0, min(self.status.runs, total) - 1)
             self.say(f"Replaying {counted(total, 'earlier test')} {why}. Finished so far: {finished}.")
 
-    def _clear_up(self) -> None:
+    def _clean_up(self) -> None:
         """After a process that did not finish the run."""
+        # A server that a test has started would keep its port and its GPU memory from the next process.
         self.launcher.end_leftovers()
         self.journal.catch_up(self.status.index)
         self.ran = self.journal.ran
@@ -243,6 +255,7 @@ class ProcessRunner(Runner):
     # What became of it
 
     def _ended_the_run(self, end: End, is_first: bool) -> bool:
+        """Whether this process got far enough that no successor has anything to add."""
         phase = self.status.phase
         if phase == Phase.FINISHING:
             # If it was killed before its summary, a successor can still write that.
@@ -251,6 +264,7 @@ class ProcessRunner(Runner):
         return phase == Phase.FINISHED or (is_first and phase == Phase.STARTING and end.status >= 0)
 
     def _note_last_exit(self, end: End) -> None:
+        """Explain a death before or after the tests, of which pytest itself has said nothing."""
         notice = None
         if end.status < 0 and not (self.watchdog.stop and self.status.phase == Phase.FINISHED):
             death = self._death(end)
@@ -265,6 +279,7 @@ class ProcessRunner(Runner):
     def _tests_ended(self) -> TestsEnded:
         journal = self.journal
         if self.queue:
+            # Under xdist a test is done once the controller has its reports, which the journal does not show.
             count = self.queue.detach()
         else:
             count = journal.commits
@@ -275,8 +290,10 @@ class ProcessRunner(Runner):
         )
 
     def _how_it_ended(self, end: End, commits: int, is_first: bool) -> list[Event]:
+        """Why a process ended before the run did. The first case that matches wins."""
         status = self.status
         stop = self.watchdog.stop
+        # A successor would not know which tests are done, and could lose one.
         if status.journal_failed:
             self.fail_and_stop("The journal could not be written, so the run cannot go on in a new process.")
             return [LaunchEnded()]
@@ -284,6 +301,7 @@ class ProcessRunner(Runner):
             if stop:
                 return []
             return [self._replay_failed(end)]
+        # It began a test that it never finished: it handed that over, crashed in it, or was killed.
         if status.begun > commits and Phase.SETUP <= status.phase <= Phase.LEAVING and status.index >= 0:
             if stop and stop.interrupted and status.phase != Phase.LEAVING and not self.journal.so_far:
                 name = self.selection()[status.index].nodeid
@@ -292,6 +310,7 @@ class ProcessRunner(Runner):
             result = self._last_result(end)
             test = self.journal.pending or PendingTest(status.index)
             is_quarantined = test.policy is not None and test.policy.quarantined
+            # If the run is stopped during the retries, the controller must still report this failure.
             if self.queue is not None and result.attempt.outcome == "failed" and not is_quarantined:
                 self.queue.announce_failure(self.selection()[status.index].nodeid, result.attempt)
             return [AttemptEnded(test, result, time.monotonic() - self.began)]
@@ -301,6 +320,7 @@ class ProcessRunner(Runner):
                     [position for position in wanted if self.queue is None or self.queue.holds(position)]
                 )
             ]
+        # It left by itself, for an isolated test or for a whole replay.
         if status.between_tests and status.phase == Phase.LEAVING:
             if commits and not status.wants_proof:
                 return []
@@ -312,9 +332,12 @@ class ProcessRunner(Runner):
             return LaunchEnded(killed_from_outside=_was_killed_from_outside(end))
         death = self._death(end)
         problem = ""
+        # In a hook between two tests, say. No test can be retried for it, and it must not pass unseen.
         if Phase.REPORTING <= self.status.phase != Phase.LEAVING:
             problem = f"The test process {death.headline} outside any test, so the run fails."
         elif is_first:
+            # A successor would only die the same way. Later processes that die while starting are tried
+            # again.
             self.fail_and_stop(f"The test process {death.headline} during collection.", death.details)
         return LaunchEnded(
             killed_from_outside=_was_killed_from_outside(end),
@@ -335,6 +358,7 @@ class ProcessRunner(Runner):
         return result_of(self.journal, self.status, end, lambda: self._death(end), self.plan.settings.root)
 
     def _death(self, end: End) -> Death:
+        """What the process that has just ended left to read."""
         plan = self.plan
         settings = plan.settings
         # Before the first test, the logs hold only what earlier processes caused.
@@ -352,6 +376,7 @@ class ProcessRunner(Runner):
     # What running processes ask, each on a thread of its own
 
     def _greet(self, link: Link, role: str, *details: Any) -> None:
+        """A process has connected. `role` says what for."""
         if role == "template":  # The launcher keeps this link, to send jobs.
             self.launcher.add_template(details[0], link, details[1])
             return
@@ -413,12 +438,6 @@ class ProcessRunner(Runner):
 
     def note_gpu_was_there(self) -> None:
         self.journal.state.cards = self.journal.state.cards or 1
-
-
-def _shell_status(end: End) -> int:
-    if end.status >= 0:
-        return end.status
-    return 128 - end.status
 
 
 def _was_killed_from_outside(end: End) -> bool:

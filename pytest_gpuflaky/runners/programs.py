@@ -37,6 +37,7 @@ from pytest_gpuflaky.gpu.blocking import BLOCKING_VARIABLES
 from pytest_gpuflaky.ipc.link import in_background
 from pytest_gpuflaky.ipc.messages import Examine, GetStop, GetVerdict
 from pytest_gpuflaky.ipc.output import mark_logs, read_logs, read_since
+from pytest_gpuflaky.ipc.process_tree import shell_status
 from pytest_gpuflaky.records.model import Attempt, Ending, Notice, Outcome, QuarantineNote
 from pytest_gpuflaky.records.reproduce import Invocation
 from pytest_gpuflaky.runners.base import Runner
@@ -407,10 +408,7 @@ class ExecRunner(ProgramRunner):
             return AttemptResult(attempt, may_hide=doubt), text
 
         if not self._has_failed and end.status:
-            if end.status > 0:
-                self.failure_status = end.status
-            else:
-                self.failure_status = 128 - end.status
+            self.failure_status = shell_status(end.status)
         self._has_failed = True
         ending: Ending = "finished"
         how = f"exited with status {end.status}"

@@ -92,6 +92,7 @@ class RankState:
 
     def catch_up(self, launcher_is_gone: bool) -> None:
         """A death is looked for first, so that all that the rank wrote before it is read."""
+        # A rank on another machine has no pid here, but its lock is released when it dies.
         if self._has_lock:
             is_dead = not is_held(self.files.lock)
         else:
@@ -236,7 +237,7 @@ class Launch:
     """Follows one start of the command, in the supervisor.
 
     The ranks go in steps, of which a test is one. `requests` waits until they need an order, `answer` gives
-    it, and `wind_up` or `wait_for_exit` ends the launch.
+    it, and `shut_down` or `wait_for_exit` ends the launch.
     """
 
     def __init__(self, command: Command, say: Callable[[str], None]) -> None:
@@ -264,6 +265,7 @@ class Launch:
 
     @property
     def is_whole(self) -> bool:
+        """Whether every rank has greeted us. Each says how many there are."""
         return {rank.hello.size for rank in self.ranks} == {len(self.ranks)}
 
     @property
@@ -278,15 +280,18 @@ class Launch:
             has_death = any(rank.died_at for rank in ranks)
             if not goes_on() or self.problem or self.cannot_see_all or (has_death and not self.is_whole):
                 return None
+            # Every rank has ended this step, one way or another.
             if self.is_whole and all(rank.died_at or rank.letter for rank in ranks):
                 if has_death or any(rank.letter in (LEAVING, LEFT) for rank in ranks):
                     return None
                 return {rank.number: rank.request for rank in ranks if rank.letter == ASKING}
             if self.is_whole:
-                if self._cut_the_late():
+                if self._cut_late_ranks():
                     return None
             elif self._lacks_ranks():
                 return None
+            # At the start and the end, the ranks wait for us. In between, a quick poll would only take their
+            # cores.
             if ranks and ranks[0].stage in ("start", "finish"):
                 time.sleep(_POLL_SECONDS)
             else:
@@ -318,6 +323,7 @@ class Launch:
             rank.catch_up(is_gone)
             for standard, path in enumerate(rank.workspace.streams, start=1):
                 _show(standard, self._news_in(path))
+        # Healthy ranks go from test to test without asking, so they may be many steps ahead.
         while advance and self.ranks and all(rank.letter in FREE for rank in self.ranks):
             self._advance()
         self._polled_at = time.time()
@@ -325,6 +331,7 @@ class Launch:
             self._stages = stages
             self._step_began = time.monotonic()
         has_crash = any(rank.died_at and not rank.exit for rank in self.ranks)
+        # After a crash, the launcher's long complaint would bury the test's own failure.
         if not (has_crash and self._step > 1):
             for standard in self.shown:
                 _show(standard, output[standard - 1])
@@ -352,6 +359,7 @@ class Launch:
         return data
 
     def _lacks_ranks(self) -> bool:
+        """Whether to give up waiting for the ranks that have not greeted us."""
         ranks = self.ranks
         own = current_rank(os.environ)
         # The launcher has started a `run` for each rank.
@@ -375,15 +383,18 @@ class Launch:
         return "A rank ended as it started pytest."
 
     def _since(self, event: str) -> float:
+        """The seconds since this was first asked about `event`, in the current step."""
         return time.monotonic() - self._clocks.setdefault(event, time.monotonic())
 
-    def _cut_the_late(self) -> bool:
+    def _cut_late_ranks(self) -> bool:
         """Whether those that have not ended the step have had their time."""
         ranks = self.ranks
         late = [rank for rank in ranks if not (rank.died_at or rank.letter)]
         limit = max(self.limits.get(rank.stage) or math.inf for rank in late)
         if len(ranks) > 1 and any(rank.died_at or rank.failed_at for rank in ranks):
+            # The others are probably waiting for the failed rank in a collective, which would never end.
             grace = GRACE_SECONDS
+            # The late ones have failed themselves, and are only cleaning up.
             if all(rank.failed_at for rank in late) and not any(rank.died_at for rank in ranks):
                 if len(late) < len(ranks):
                     grace = _FAILED_CLEANUP_SECONDS
@@ -417,6 +428,9 @@ class Launch:
         )
 
     def _cut(self, late: Sequence[RankState], missed: float | None) -> bool:
+        """Take the stacks of these ranks and give them up. `missed` is the deadline that they have missed, if
+        any.
+        """
         stacks = ""
         everyone = self._local_pids(self.ranks)
         if missed:
@@ -455,15 +469,15 @@ class Launch:
                 os.kill(pid, number)
         return list(pids)
 
-    def wind_up(self, is_stopped: Callable[[], bool]) -> None:
+    def shut_down(self, is_stopped: Callable[[], bool]) -> None:
         """Let the ranks that can finalise their fixtures, and then end them all."""
         ranks = self.ranks
         was_stopped = is_stopped()
         channel.send(self.folder.orders, LEAVE)
-        if self._step < 2 and not was_stopped:
-            self.shown = self.shown
-        else:
+        # Once the tests have begun, what the launcher says about its ranks' deaths is only noise.
+        if was_stopped or self._step >= 2:
             self.shown = ()
+        # As Ctrl-C would, so that pytest finalises their fixtures.
         if was_stopped:
             self._signal([rank for rank in ranks if not rank.letter], signal.SIGINT)
         has_failure = any(rank.failed_at for rank in ranks)

@@ -67,8 +67,8 @@ _Requests = dict[int, Any]
 class RankRunner(Runner):
     """For `gpuflaky run`. The settings are the ranks', so the first launch begins before there is a loop.
 
-    Call `collect`, then `let_go`; `run` then follows that launch as its first task. The ranks report nothing
-    themselves: each test's reports go to `report`, in the supervisor's own pytest session.
+    Call `collect`, then `start_tests`; `run` then follows that launch as its first task. The ranks report
+    nothing themselves: each test's reports go to `report`, in the supervisor's own pytest session.
     """
 
     settings: Settings
@@ -114,13 +114,15 @@ class RankRunner(Runner):
         self.agreed = self._agree(self.collections)
         return None
 
-    def let_go(self) -> None:
+    def start_tests(self) -> None:
+        """Tell the ranks which tests to run, once the supervisor is ready for their reports."""
         self._set_deadlines(Deadlines(self.settings.timeout))
         if not self.ask(GetStop()):
             self.launch.answer(self.agreed)
             self._is_running = True
 
     def _end_without_tests(self) -> int:
+        """Say why the first launch never got as far as a test, and return the exit status."""
         launch = self.launch
         if launch.cannot_see_all:
             self.say(_OBSERVING)
@@ -128,15 +130,13 @@ class RankRunner(Runner):
             status = launch.wait_for_exit(math.inf, self._is_interrupted)
             if status is None:
                 return proof.INTERRUPTED
-            if status >= 0:
-                return status
-            return 128 - status
+            return process_tree.shell_status(status)
         exits = [rank.exit for rank in launch.ranks if rank.exit]
         if exits and len(exits) == len(launch.ranks) and not self._is_interrupted():
             launch.answer(None)  # Such as for a wrong argument, which they are about to name.
             launch.wait_for_exit(GRACE_SECONDS, self._is_interrupted)
             return int(max(rank_exit.status for rank_exit in exits)) or proof.TESTS_FAILED
-        self._clear_up()
+        self._clean_up()
         if stop := self.stop():
             self.say(stop.reason)
             if stop.interrupted:
@@ -158,6 +158,7 @@ class RankRunner(Runner):
                 on_rank_0 = dict(zip(own_ids, nodeids, strict=True))
             for own_id, hold in collection.holds.items():
                 nodeid = on_rank_0.get(own_id, own_id)
+                # A test that one rank skips would leave the others waiting in a collective, so a skip wins.
                 if nodeid not in holds or (holds[nodeid].lets_run(mode) and not hold.lets_run(mode)):
                     holds[nodeid] = hold
         if mode == "only":  # Each has kept what is in quarantine on its own machine.
@@ -180,6 +181,7 @@ class RankRunner(Runner):
     # Tasks
 
     def run(self, task: Task) -> list[Event]:
+        """Follow one launch of all the ranks to its end, and return what became of it."""
         self.ran = ()
         if isinstance(task, Retry):
             return self._retry(task)
@@ -194,7 +196,7 @@ class RankRunner(Runner):
         if self._is_running and (exits := self._watch()) is not None:
             return [self._finish(exits)]
 
-        self._clear_up()
+        self._clean_up()
         self._report_commits(at_end=True)
         if self.launch.problem:
             self.fail_and_stop(self.launch.problem)
@@ -204,11 +206,12 @@ class RankRunner(Runner):
 
     def _retry(self, task: Retry) -> list[Event]:
         deadlines = task.deadlines._replace(test_seconds=task.deadlines.retry_seconds)
+        # Each rank builds all its tests, so that the ranks agree on the selection as they first did.
         has_started = self._start(task._replace(narrow=False), deadlines) is not None
         if has_started:
             self.launch.answer(self.agreed)
             self._watch()
-        self._clear_up()
+        self._clean_up()
         if self._is_interrupted():
             return []
         ranks = self.launch.ranks
@@ -221,6 +224,7 @@ class RankRunner(Runner):
         return [AttemptEnded(PendingTest(task.position), result, time.monotonic() - self.began)]
 
     def _finish(self, exits: list[channel.RankExit]) -> RunFinished:
+        """Every rank has reached the end of its session. What is left is the command's own exit."""
         launch = self.launch
         self.exits = exits
         statuses = {rank_exit.status for rank_exit in exits}
@@ -236,6 +240,7 @@ class RankRunner(Runner):
         problem = launch.problem
         if not problem and any(rank.status.journal_failed for rank in launch.ranks):
             problem = "A rank could not write its journal, so some results may be missing."
+        # A script around pytest, or the launcher, has failed by itself. That must not pass as green.
         if not problem and statuses == {0} and status != 0 and not self._is_interrupted():
             how = "did not exit in time"
             if status is not None:
@@ -264,12 +269,12 @@ class RankRunner(Runner):
         else:
             launch.limits["start"] = max(10 * self._first_start_seconds, MINIMUM_RETRY_SECONDS)
         self._set_deadlines(deadlines)
-        if launch.requests(self._goes_on) is None or not self._send_setup(task):
+        if launch.requests(self._can_go_on) is None or not self._send_setup(task):
             return None
         if on_settings is not None and (settings := launch.ranks[0].hello.settings):
             self.settings = settings
             on_settings(settings)
-        requests = launch.requests(self._goes_on)
+        requests = launch.requests(self._can_go_on)
         self._first_start_seconds = self._first_start_seconds or time.monotonic() - launch.began
         collections = [
             request for request in (requests or {}).values() if isinstance(request, channel.Collection)
@@ -289,6 +294,7 @@ class RankRunner(Runner):
         }
 
     def _send_setup(self, task: Resume | Retry | None) -> bool:
+        """Answer the ranks' greeting with their jobs. Returns False if there are more or fewer than before."""
         launch = self.launch
         self.journals = self.journals or [JournalReader(rank.workspace.journal) for rank in launch.ranks]
         if len(launch.ranks) != len(self.journals):
@@ -306,6 +312,7 @@ class RankRunner(Runner):
                 if option.variable in self.environ
             },
             {name: (ours, self.environ.get(name)) for name, ours in self.command.changes.items()},
+            # Digests, since the folder may be shared. A rank sends back only the secrets that we lack.
             frozenset(map(channel.digest, self.environ.values())),
             self.known_failures,
             {number: self._job_for(number, task) for number in range(len(self.journals))},
@@ -330,7 +337,7 @@ class RankRunner(Runner):
 
     def _watch(self) -> list[channel.RankExit] | None:
         """Let the tests run. Returns None if the ranks do not all reach the end of their sessions."""
-        while (requests := self.launch.requests(self._goes_on)) is not None:
+        while (requests := self.launch.requests(self._can_go_on)) is not None:
             exits = [request for request in requests.values() if isinstance(request, channel.RankExit)]
             if len(exits) == len(self.journals):
                 return exits
@@ -339,7 +346,7 @@ class RankRunner(Runner):
             self.launch.answer(order)
         return None
 
-    def _goes_on(self) -> bool:
+    def _can_go_on(self) -> bool:
         """Called at each look at the ranks. After a lost GPU, the running test gets a moment to fail."""
         self._report_commits()
         for rank in self.launch.ranks:
@@ -358,6 +365,7 @@ class RankRunner(Runner):
     def _report_commits(self, at_end: bool = False) -> None:
         """A rank that was killed just after a test may lack its commit. Its draft, if any, stands in."""
         ranks = self.launch.ranks
+        # While they run, a test is reported only once every rank has committed it.
         enough = any if at_end else all
         drafts_of = cache(channel.read_drafts)
         while ranks and enough(rank.commits for rank in ranks):
@@ -374,9 +382,9 @@ class RankRunner(Runner):
             if self.report(position, [*reports, *filter(None, drafts)]):
                 self._red.add(position)
 
-    def _clear_up(self) -> None:
+    def _clean_up(self) -> None:
         """After a launch that did not finish the run."""
-        self.launch.wind_up(lambda: bool(self.stop() or self.launch.problem))
+        self.launch.shut_down(lambda: bool(self.stop() or self.launch.problem))
         self._read_journals()
         for rank, journal in zip(self.launch.ranks, self.journals, strict=False):
             if coverage := journal.state.coverage_file:
@@ -402,6 +410,7 @@ class RankRunner(Runner):
     # What the ranks ask
 
     def _order_for(self, requests: _Requests) -> object:
+        """The one answer for all the ranks that have asked something at this step."""
         kinds = set(map(type, requests.values()))
         if kinds == {channel.Ended}:
             return self._after_test(requests)
@@ -422,6 +431,7 @@ class RankRunner(Runner):
         return channel.LEAVE  # They are no longer in step.
 
     def _after_test(self, ended: dict[int, channel.Ended]) -> object:
+        """Some rank has failed the test, or wants to stop. Decide whether all can go on in these processes."""
         ranks = self.launch.ranks
         stop = next((request.stop for request in ended.values() if request.stop), None) or self.stop()
         attempts = [ended[rank.number].attempt if rank.number in ended else None for rank in ranks]
@@ -464,6 +474,7 @@ class RankRunner(Runner):
         return found
 
     def _how_it_ended(self, task: FirstRun | Resume) -> list[Event]:
+        """Why a launch ended before the run did. The first case that matches wins."""
         ranks = self.launch.ranks
         in_test = [rank for rank in ranks if self._is_in_a_test(rank)]
         has_quit = any(rank.exit for rank in ranks)
@@ -474,6 +485,7 @@ class RankRunner(Runner):
             return []
         if any(rank.status.replaying for rank in ranks):
             return [self._replay_failed()]
+        # If a rank left its session before anything failed, the others' failures are only the result of that.
         if in_test and (self.stop() or not has_quit or _failed_before_any_left(in_test)):
             return [self._attempt_ended(in_test, task)]
         if ranks and all(rank.status.between_tests and rank.has_left for rank in ranks):
@@ -495,6 +507,7 @@ class RankRunner(Runner):
         return bool(rank.missed and status.begun) or status.begun > self.journals[rank.number].commits
 
     def _has_result(self, rank: RankState) -> bool:
+        """Whether this rank had failed its test by itself before the run was stopped."""
         journal = self.journals[rank.number]
         results = journal.pending.results if journal.pending else []
         if journal.so_far:
@@ -593,8 +606,6 @@ class RankRunner(Runner):
         reason, _, details = rank.exit.reason.partition("\n")
         if reason:
             reason = f" ({reason.rstrip('.:')})"
-        else:
-            reason = ""
         return f"{name} left pytest with status {rank.exit.status}{reason}", details or death.details
 
     # What the loop asks

@@ -68,7 +68,11 @@ class Activation:
         self._detail = ""
 
     def before_conftests(self, arguments: list[str]) -> None:
+        """The earliest hook. A fork from here holds nothing of the project yet, and least of all a CUDA
+        context.
+        """
         options = self._config.known_args_namespace
+        # A supervisor has spawned this process.
         if JOB_VARIABLE in os.environ:
             job = fetch_job()
             del os.environ[JOB_VARIABLE]
@@ -78,6 +82,7 @@ class Activation:
         elif not os.environ.keys().isdisjoint(RUN_VARIABLES):
             self._join(options)
         elif not _wants_workers(options):
+            # The user has started it. Under xdist it stays the controller, and each worker gets a supervisor.
             self._split(options, late=False)
             if self._host is not None:  # The conftests belong to the test processes.
                 arguments.clear()
@@ -123,6 +128,10 @@ class Activation:
         return self._host.run() if self._host is not None else None
 
     def _split(self, options: Any, late: bool) -> None:
+        """Put a supervisor between this process and the tests, unless the run only observes.
+
+        `late` says that conftests have been loaded already, so that a fork may no longer be safe.
+        """
         entry = pytest_private.entry_point()
         settings = self._settings(options)
         if (
@@ -204,11 +213,13 @@ class Activation:
                 os._exit(result())
         if late and plan.settings.start == "auto" and process_tree.AVAILABLE:
             plan.notices.append(Notice(_HINT.format(hazard or "native threads are running"), "info"))
+        # No fork is safe, so this process replaces itself with a fresh one, which spawns the supervisor.
         pytest_private.clean_up(self._config)
         os.chdir(plan.folder)
         front.start_over(plan, workspace)
 
     def _fork_hazard(self, settings: Settings, late: bool) -> str | None:
+        """Why a fork of this process could behave otherwise than the process itself, or None."""
         if settings.start == "spawn" or (late and settings.start == "cold"):
             return "warm starts are off"
         if not process_tree.AVAILABLE or not os.path.isdir("/proc/self/fd"):
@@ -243,11 +254,13 @@ class Activation:
         self._warm = WarmStarts.install(self._process)
 
     def configure(self) -> None:
+        """Register the plugins that this process needs for its role."""
         from pytest_gpuflaky.plugin.session import SessionPlugin
         from pytest_gpuflaky.testprocess.handover import SessionHandover
 
         config = self._config
         supervised = self._process
+        # What xdist's controller has sent, if this is one of its workers.
         given = getattr(config, "workerinput", {}).get("gpuflaky", {})
         process = supervised or self._observer(given)
         snapshot = given.get("quarantine") or None
@@ -279,6 +292,7 @@ class Activation:
             config.pluginmanager.register(Controller(process, run, restart), "gpuflaky-controller")
 
     def _observer(self, given: dict[str, Any]) -> ObservingProcess:
+        """For a process with no supervisor. It says why nothing is retried, where that may surprise the user."""
         from pytest_gpuflaky.plugin.observing import ObservingProcess
 
         config = self._config
@@ -300,6 +314,7 @@ class Activation:
         return process
 
     def _why_observe(self, settings: Settings, options: Any) -> str | None:
+        """Why a restart would do harm here, or None."""
         if settings.mode == "observe":
             return "--gpuflaky-mode is observe"
         if self._incompatibility or settings.mode == "restart":

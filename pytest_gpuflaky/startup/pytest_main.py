@@ -33,7 +33,7 @@ from pytest_gpuflaky.plugin.markers import Rules
 from pytest_gpuflaky.plugin.observing import ObservingProcess
 from pytest_gpuflaky.plugin.packing import unpack
 from pytest_gpuflaky.records.model import Notice
-from pytest_gpuflaky.supervisor.front import attend, entry_command, spawn_supervisor, split
+from pytest_gpuflaky.supervisor.front import entry_command, spawn_supervisor, split, wait_for_supervisor
 from pytest_gpuflaky.testprocess import replay
 from pytest_gpuflaky.testprocess.supervised import SupervisedProcess
 
@@ -283,18 +283,18 @@ class PytestMainCaller:
                 _Outlet(sys.stdout, sys.__stdout__, folder / "stdout") as stdout,
                 _Outlet(sys.stderr, sys.__stderr__, folder / "stderr") as stderr,
             ):
-                see_through = None
+                wait_for_run = None
                 if self._hazard is None:
-                    see_through = self._fork(plan, stdout.inlet, stderr.inlet)
-                if see_through is None:
+                    wait_for_run = self._fork(plan, stdout.inlet, stderr.inlet)
+                if wait_for_run is None:
                     plan = replace(plan, apart_from_caller=True)
                     link, process = spawn_supervisor(plan, self._workspace, stdout.inlet, stderr.inlet)
-                    see_through = partial(attend, link, process.wait, self._workspace)
+                    wait_for_run = partial(wait_for_supervisor, link, process.wait, self._workspace)
                 if self._go_on is not None:
                     self._stand_aside()
                 stdout.follow()
                 stderr.follow()
-                status = see_through()
+                status = wait_for_run()
             if coverage.exists():
                 other_plugins.merge_coverage([coverage])
             if listening is not None and self._listeners and journal.exists():

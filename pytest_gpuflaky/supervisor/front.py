@@ -47,12 +47,13 @@ def split(
     The supervisor calls `prepare` first. The first template calls `meanwhile` while the supervisor starts up.
     """
     ours, theirs = Link.pair()
+    # A signal that came before the supervisor has its handlers would kill it.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED_SIGNALS)
     supervisor = forking.fork_if_alone()
 
-    def see_through() -> int:
+    def wait_for_run() -> int:
         try:
-            return attend(
+            return wait_for_supervisor(
                 ours, lambda: os.waitstatus_to_exitcode(os.waitpid(supervisor or 0, 0)[1]), workspace
             )
         finally:
@@ -60,7 +61,7 @@ def split(
 
     if supervisor:
         theirs.close()
-        return see_through
+        return wait_for_run
     ours.close()
     if supervisor is None:
         theirs.close()
@@ -75,6 +76,8 @@ def split(
 def _become_supervisor(
     plan: Plan, workspace: Workspace, front: Link, kind: TemplateKind, meanwhile: Callable[[], object]
 ) -> Job:
+    """Fork the first template, and then supervise. Returns only in a test process, with its job."""
+    # So that whatever a dead test process leaves running can still be found, and ended.
     process_tree.adopt_orphans()
     ours, theirs = Link.pair()
     pid = forking.fork()
@@ -96,6 +99,7 @@ def _become_supervisor(
 def spawn_supervisor(
     plan: Plan, workspace: Workspace, stdout: int | None = None, stderr: int | None = None
 ) -> tuple[Link, "subprocess.Popen[bytes]"]:
+    """Start a supervisor as a new program, where it cannot be forked."""
     listener = Listener(portable=plan.settings.start == "spawn")
     process = subprocess.Popen(
         entry_command("pytest_gpuflaky.supervisor.main"),
@@ -113,7 +117,8 @@ def spawn_supervisor(
     return link, process
 
 
-def attend(supervisor: Link, wait: Callable[[], int], workspace: Workspace) -> int:
+def wait_for_supervisor(supervisor: Link, wait: Callable[[], int], workspace: Workspace) -> int:
+    """Wait for the supervisor, passing signals on to it, and return the run's exit status."""
     with _passing_signals_to(supervisor):
         status = wait()
     supervisor.close()
@@ -122,9 +127,7 @@ def attend(supervisor: Link, wait: Callable[[], int], workspace: Workspace) -> i
         os.write(
             2, f"\ngpuflaky: the supervisor was killed by signal {-status}, so the run fails.\n".encode()
         )
-    if status >= 0:
-        return status
-    return 128 - status
+    return process_tree.shell_status(status)
 
 
 @contextlib.contextmanager
@@ -150,7 +153,7 @@ def start_over(plan: Plan, workspace: Workspace) -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
     if sys.platform == "win32":
-        os._exit(_spawn_and_attend(plan, workspace))  # Its exec would end the pid that the user waits for.
+        os._exit(_spawn_and_wait(plan, workspace))  # Its exec would end the pid that the user waits for.
     with tempfile.TemporaryFile() as file:
         pickle.dump((plan, str(workspace.folder)), file)
         file.seek(0)
@@ -158,20 +161,21 @@ def start_over(plan: Plan, workspace: Workspace) -> NoReturn:
         os.execve(sys.executable, [*entry_command(__name__), str(file.fileno())], plan.environ)
 
 
-def _spawn_and_attend(plan: Plan, workspace: Workspace) -> int:
+def _spawn_and_wait(plan: Plan, workspace: Workspace) -> int:
     link, process = spawn_supervisor(plan, workspace)
-    return attend(link, process.wait, workspace)
+    return wait_for_supervisor(link, process.wait, workspace)
 
 
 def main() -> NoReturn:
     with open(int(sys.argv[1]), "rb") as file:
         plan, folder = pickle.load(file)
-    os._exit(_spawn_and_attend(plan, Workspace(folder)))
+    os._exit(_spawn_and_wait(plan, Workspace(folder)))
 
 
 def make_plan(
     settings: Settings, command: list[str], environ: Mapping[str, str], folder: str, **details: Any
 ) -> Plan:
+    """All that the supervisor needs to start a pytest like this one."""
     # A spawned process must load the plugin before any conftest, however the user switched it on.
     changes = {"PYTEST_ADDOPTS": f"-p pytest_gpuflaky {environ.get('PYTEST_ADDOPTS', '')}".strip()}
     if environ.get("PYTHONHASHSEED", "random") in ("", "random"):

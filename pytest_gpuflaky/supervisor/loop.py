@@ -63,14 +63,17 @@ class Supervisor:
         """Returns what the tests' own process made of the run, or None if none could finish it."""
         while (task := self._next_task()) is not None:
             if not isinstance(task, FirstRun):
+                # The driver frees a dead process's memory a moment after its exit.
                 self.machine.wait_for_room()
             events = self.runner.run(task)
+            # Each process starts with no GPU memory, so its readings are judged by themselves.
             self._note_leaks(task)
             for event in events:
                 self._take(event, task)
         return self.planner.tests_status
 
     def _next_task(self) -> Task | None:
+        # If the fault has taken the card with it, retries would only blame the test.
         if self.planner.tests_status is None and self.planner.pending is not None:
             self.machine.check_cards(wait=True)
         with self._planning:
@@ -88,9 +91,12 @@ class Supervisor:
         )
 
     def _take(self, event: Event, task: Task) -> None:
+        """Pass an event on to the planner, with what the machine knows about the attempt in it."""
+        # NVML here says nothing about a rank on another machine.
         if isinstance(event, AttemptEnded | ReplayFailed) and self.runner.is_local:
             pending = self.planner.pending
             in_place = pending is not None and pending.in_place and pending.index == event.test.index
+            # Only a first attempt can have been starved by what the tests before it leaked.
             is_first_attempt = isinstance(event, AttemptEnded) and not (isinstance(task, Retry) or in_place)
             ran = self.runner.ran if is_first_attempt else None
             event = event._replace(result=self.machine.explain(event.result, ran))
@@ -130,6 +136,7 @@ class Supervisor:
             case GetAfterword():
                 return planner.afterword(request.any_failed)
             case GetVerdict():
+                # The attempt in place is over, so another worker may have the memory that it waited for.
                 self.machine.end_turn()
                 if request.in_place is not None and (pending := planner.pending):
                     planner.add(AttemptEnded(pending, request.in_place, time.monotonic() - self.runner.began))
@@ -138,6 +145,7 @@ class Supervisor:
         return None
 
     def _always_fails_first(self, nodeid: str) -> bool:
+        """The planner's one question to the history, which it cannot read itself."""
         history = self._settings.history
         if history is None or not history.is_dir():
             return False

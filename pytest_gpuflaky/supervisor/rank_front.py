@@ -78,9 +78,7 @@ def run_behind_front(
             f"\ngpuflaky: the supervisor was killed by signal {-status}, so the run fails.", file=sys.stderr
         )
     shutil.rmtree(folder, ignore_errors=True)
-    if status >= 0:
-        return status
-    return 128 - status
+    return process_tree.shell_status(status)
 
 
 def _new_folder(shared: Path | None) -> Path:
@@ -146,7 +144,7 @@ def _supervise(command: Command, stopped_by: Callable[[], str | None], report: R
     machine.settings = runner.settings
     machine.shares_cards = len(runner.journals) > 1
     supervisor = Supervisor(runner.settings, runner, machine)
-    runner.let_go()
+    runner.start_tests()
     status = report(supervisor, runner, started_at)
     if command.is_released and command.group is not None:
         machine.mention_holders(command.group.members())

@@ -60,6 +60,7 @@ class SessionHandover:
         self._dependencies: Dependencies | None = None
         self._resumed = False
         self._replay: replay.ReportReplay | None = None
+        # Or a plugin such as pytest-randomly would give this process another order and other data.
         vars(self._config.option).update(process.state.seed_options)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -67,11 +68,13 @@ class SessionHandover:
         self._dependencies = Dependencies.install(self._process)
         self._take_up_job()
         if self._warm is not None:
+            # A copy of a template wakes up in the middle of collection, with another job.
             self._warm.on_adoption = self._take_up_job
         yield
         self._process.ending.session = session
 
     def _take_up_job(self) -> None:
+        """Set this process up for its job. In a copy of a template, this runs a second time."""
         process = self._process
         options = vars(self._config.option)
         process.status.phase = Phase.COLLECTING
@@ -86,6 +89,7 @@ class SessionHandover:
                 RunState(seed_options={name: options[name] for name in _SEED_OPTIONS if name in options})
             )
             return
+        # The header and the collection have been shown by the first process.
         process.console.mute()
         self._config.option.continue_on_collection_errors = True  # The first process went on.
         if folder := process.state.basetemp:
@@ -96,6 +100,7 @@ class SessionHandover:
                 apart = f"{os.sep}process-{process.job.number}"
             os.makedirs(folder, exist_ok=True)
             pytest_private.set_basetemp(self._config, Path(folder + apart))
+        # Building every test is most of what a retry costs in a large suite.
         if isinstance(task, Retry) and task.narrow and not self._needs_every_item():
             self._narrowing = Narrowing(process, [process.selection[position] for position in task.positions])
             self._config.pluginmanager.register(self._narrowing)
@@ -105,6 +110,7 @@ class SessionHandover:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> bool | None:
+        """A successor that only reports collects nothing: collection may be what kills each process."""
         task = self._process.job.task
         if isinstance(task, Resume) and (task.stop or task.lost_because):
             return True
@@ -127,15 +133,18 @@ class SessionHandover:
                 items.sort(key=lambda item: id(item) in moved)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        # Kept for the last process, whose reporters must hear of it even if it does not happen again.
         if not report.passed:
             self._unhealthy_collection[report.nodeid] = report
         forking.freeze_collected()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_internalerror(self) -> None:
+        """Or a later process, whose terminal is muted, would end without a word."""
         self._process.console.unmute()
 
     def pytest_enter_pdb(self) -> None:
+        """The supervisor stops the deadline's clock meanwhile."""
         self._process.status.debugging = 1
 
     def pytest_leave_pdb(self) -> None:
@@ -143,13 +152,16 @@ class SessionHandover:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        """Collection is over, so this is where a retry or a successor parts from an ordinary run."""
         process = self._process
         task = process.job.task
+        # A template that was made from here on would hold the state of some tests.
         if self._warm is not None:
             self._warm.uninstall()
         if pytest_private.is_xdist_controller(self._config):
             return (yield)
         forking.thaw()
+        # A hook may have added tests of its own.
         self._collected.add(session.items)
         self._run.watch_fixtures()
         if task is None:
@@ -157,8 +169,9 @@ class SessionHandover:
         else:
             if ruin := self._run.collection_ruin:
                 process.carry(RunState(collection_ruin=ruin))
-                self._decline(ruin)
+                self._leave_without_running(ruin)
             if isinstance(task, Retry):
+                # This never returns.
                 self._retry(session, task)
             self._resume(session, task)
         try:
@@ -166,6 +179,8 @@ class SessionHandover:
         finally:
             process.schedule.show_all()
         if isinstance(task, Resume) and not (session.shouldfail or session.shouldstop):
+            # A hook that takes every second test, say, would now drop others than at first. No test may be
+            # lost.
             if process.schedule.left_out > 0:
                 process.fail_run(_LEFT_OUT.format(process.schedule.left_out))
             elif process.restarts and self._needs_last_replay(session, task):
@@ -184,6 +199,7 @@ class SessionHandover:
         return not task.replay.optional or judges_the_session(self._config)
 
     def _begin(self, session: pytest.Session) -> None:
+        """In the first process: write down what later ones must find the same, and start to watch."""
         process = self._process
         process.journal.write_selection(self._collected.freeze(session.items))
         quarantining = self._run.quarantining
@@ -195,6 +211,7 @@ class SessionHandover:
                 marked_to_skip=marked_to_skip(session.items),
             )
         )
+        # Plain pytest frees the deselected tests, with their parameters, so they must not be kept here.
         self._collected = CollectedTests()
         process.schedule.plan(session.items, range(len(session.items)))
         if process.worker is None:
@@ -203,18 +220,21 @@ class SessionHandover:
         self._run.start(session)
 
     def _resume(self, session: pytest.Session, task: Resume) -> None:
+        """In a successor: find the selection again, replay, and leave the remaining tests to pytest's loop."""
         process = self._process
         pending = task.pending
         done = process.job.progress.done.ljust(len(process.selection), b"\0")
         matches = self._find_all([not finished for finished in done], pending.index if pending else NO_TEST)
         self._take_over(session, matches, done)
         to_run = [position for position, finished in enumerate(done) if not finished]
+        # The test that ended the last process comes first, whatever its place.
         to_run.sort(key=lambda position: pending is None or position != pending.index)
         process.schedule.plan(session.items, to_run)
         if process.worker is None:  # Under xdist, the controller says which tests to run.
             process.schedule.follow(session, to_run, list(process.state.added))
         process.prepare_for_tests()
         if task.stop is not None:
+            # With a pending test, the loop must first report that one.
             if pending is None:
                 halt_now(session, task.stop)
             process.status.stop = 1
@@ -227,6 +247,7 @@ class SessionHandover:
             self._put_state_back(task, upcoming, why_not)
         process.schedule.show_remaining()
         self._run.start(session, task.lost_because, may_stop=pending is None, why_not_in_place=why_not)
+        # The earlier processes' failures have used up `--maxfail`.
         if pending is None and (session.shouldfail or session.shouldstop):
             halt_now(session, None)
 
@@ -237,6 +258,7 @@ class SessionHandover:
         return [*matches, *map(self._collected.find_added, process.selection[collected:])]
 
     def _check_skips(self, session: pytest.Session, done: bytes) -> None:
+        """Each process works `skipif` out anew, and a crash may have left a lock or a busy card behind."""
         process = self._process
         collected = len(process.selection) - len(process.state.added)
         news = set(marked_to_skip(session.items[:collected])).difference(process.state.marked_to_skip)
@@ -246,6 +268,7 @@ class SessionHandover:
             )
 
     def _put_state_back(self, task: Resume, to_run: Sequence[int], why_not_in_place: str) -> None:
+        """Replay the earlier tests, unless nothing that is still to run here needs their state."""
         process = self._process
         pending = task.pending
         in_place = bool(pending and pending.in_place and not why_not_in_place)
@@ -278,11 +301,15 @@ class SessionHandover:
         return is_quarantined and len(pending.results) < self._process.settings.repeat
 
     def _take_over(self, session: pytest.Session, matches: list[Match | None], done: bytes) -> None:
+        """Make this session look like the one that was cut short: its tests, its failures and its progress
+        line.
+        """
         process = self._process
         selected = process.selection
         progress = process.job.progress
         self._collected = CollectedTests()
         self._resumed = True
+        # A test that was not found again gets a stand-in, which fails. It must not just vanish.
         session.items = [
             match.item if match else LostItem.of(session, test)
             for match, test in zip(matches, selected, strict=True)
@@ -308,6 +335,7 @@ class SessionHandover:
         merge_coverage(process.workspace.all_coverage())
 
     def _retry(self, session: pytest.Session, task: Retry) -> NoReturn:
+        """In a retry's process: find the one test, run it, and end."""
         process = self._process
         selected = process.selection
         if self._narrowing is None:
@@ -317,11 +345,12 @@ class SessionHandover:
         match = matches[task.position]
         if match is None or any(matches[position] is None for position in task.fixture_owners):
             errors = [report.longreprtext for report in self._unhealthy_collection.values() if report.failed]
-            self._decline(_why_not_retried(None) + _last_line(errors))
+            self._leave_without_running(_why_not_retried(None) + _last_line(errors))
         if why_not := _why_not_retried(match):
-            self._decline(why_not)
+            self._leave_without_running(why_not)
+        # A hook may have done that only because it saw so few tests. The runner then tries again with all.
         if self._narrowing is not None and match.item.get_closest_marker("skip"):
-            self._decline("it was marked to be skipped")
+            self._leave_without_running("it was marked to be skipped")
         if self._dependencies is not None:
             self._dependencies.restore(matches)
         # Only those at its positions are ever looked at.
@@ -347,7 +376,7 @@ class SessionHandover:
         by_position = dict(zip(positions, found, strict=True))
         return [by_position.get(position) for position in range(len(selected))]
 
-    def _decline(self, reason: str) -> NoReturn:
+    def _leave_without_running(self, reason: str) -> NoReturn:
         """Leave without running a test."""
         process = self._process
         process.note(never_ran(reason), whole=True)
@@ -355,10 +384,11 @@ class SessionHandover:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
+        """The last process lets its reporters hear the whole run. Any other that gets here ends at once."""
         process = self._process
         task = process.job.task
         if not process.status.begun and isinstance(task, Retry):
-            self._decline(f"pytest ended first, with exit status {int(session.exitstatus)}")
+            self._leave_without_running(f"pytest ended first, with exit status {int(session.exitstatus)}")
         # The test that the last process handed over has not been reported yet.
         was_cut_short = isinstance(task, Resume) and (process.status.replaying or process.status.retrying)
         if was_cut_short:
@@ -373,11 +403,13 @@ class SessionHandover:
         process.console.unmute()
         new_reports = self._take_afterword(session)
         if self._replay is not None:
+            # The terminal has shown these tests already, but its summary must count them.
             with process.console.muted():
                 self._replay.run(session, new_reports)
             properties = pytest_private.suite_properties(self._config)
             earlier = process.state.suite_properties
             properties[:] = [*earlier, *(pair for pair in properties if pair not in earlier)]
+            # So that the summary and JUnit give the time of the whole run.
             pytest_private.backdate(self._config, process.started_at)
         if task is not None:
             process.judges.conclude()

@@ -74,6 +74,7 @@ class SilentReplay:
             self._run(item, test, self._item(after), replay.as_repeats, is_last=after == following)
             self._count += 1
             self._process.note_replayed()
+            # Out of time. The test's teardown has kept fixtures for a next test that will not run.
             if after != following and (self._clock() - self._began > replay.seconds or status.stop):
                 call = pytest_private.finalise_within(item, self._item(following))
                 self._check_teardown(item, call.excinfo.exconly() if call.excinfo else "")
@@ -93,6 +94,7 @@ class SilentReplay:
         as_repeat: bool,
         is_last: bool,
     ) -> None:
+        """Replay one test. The process ends here if the test fails, or leaves it unfit for another."""
         process = self._process
         if isinstance(item, LostItem):
             self._ended_differently.append((test.position, never_ran("it was not collected again")))
@@ -112,6 +114,7 @@ class SilentReplay:
         failures = [report for report in self._reports if report.failed]
         if evidence.needs_new_process or (evidence.error and failures):
             self._leave(evidence)
+        # Only a plain pass needs no result of its own.
         if as_repeat and (evidence.failed or evidence.skipped):
             self._leave(evidence)
         only_teardown_failed = [report.when for report in failures] == ["teardown"]
@@ -119,6 +122,7 @@ class SilentReplay:
             return
         if failures:
             self._leave(evidence)
+        # The test may add tests to the session, as it did the first time.
         process.schedule.absorb(repeated=True)
         process.note_ran(item.nodeid, None)
         if test.outcomes and test.outcomes != how_it_ended(self._reports):
@@ -135,6 +139,7 @@ class SilentReplay:
         self._leave(evidence)
 
     def _probe(self, evidence: AttemptEvidence) -> None:
+        """A replayed test can ruin the context too, and the next test must not be blamed for that."""
         item = evidence.item
         ruin = self._process.probe.check(after_teardown=True)
         reason = None
@@ -158,6 +163,7 @@ class SilentReplay:
         self._process.leave_replay(self._result(evidence), self._clock() - self._began)
 
     def _set_up_only(self, position: int, after: int | None) -> None:
+        """Set a test's wide fixtures up without running it, so that the retry finalises them as it first did."""
         item = self._begin(position)
         pytest_private.run_phase(item, "setup")
         report = pytest_private.run_phase(item, "teardown", nextitem=self._item(after))

@@ -57,6 +57,7 @@ class CollectedTests:
         by_id = dict(zip(self._collected_as.values(), self._items.values(), strict=True))
         matches: list[Match | None] = []
         unsettled = defaultdict(list)
+        # Nearly every test comes back with the same id and the same parameters.
         for position, selected in enumerate(selection):
             item = by_id.get(selected[:2])
             if item is not None and self.parameters(item) == selected.parameters:
@@ -64,6 +65,7 @@ class CollectedTests:
             else:
                 matches.append(None)
                 unsettled[family(selected.nodeid, selected.parameters)].append(position)
+        # The others are looked for among the cases of their own function that nothing has matched yet.
         if unsettled:
             taken = {id(match.item) for match in matches if match}
             free = defaultdict(list)

@@ -80,6 +80,7 @@ class SupervisedProcess(ObservingProcess):
     current: "SupervisedProcess | None" = None
 
     def __init__(self, config: pytest.Config, job: Job) -> None:
+        # These were changed only to start this process. The tests must see the user's own values.
         for name, value in job.plan.restore.items():
             if os.environ.get(name) != job.plan.environ[name]:
                 continue
@@ -136,6 +137,7 @@ class SupervisedProcess(ObservingProcess):
         if isinstance(job.task, Resume):
             resume = job.task
         self.pending = resume.pending if resume else None
+        # A copy of a template still has the state of the template's job, so all of this is set anew.
         self.behind_gap = bool(resume and resume.owes_proof)
         if resume:
             self._repeats = dict(resume.repeats or {})
@@ -156,6 +158,8 @@ class SupervisedProcess(ObservingProcess):
         self.status = open_status(self.workspace.status)
         self._attach()
         if job.number:
+            # A later process adds to what the earlier ones wrote, and repeats none of their start-up
+            # messages.
             pytest_private.append_to_log_file(self.config)
             self.streams.hush()
             self.before_configure()
@@ -173,6 +177,7 @@ class SupervisedProcess(ObservingProcess):
 
     def _attach(self) -> None:
         SupervisedProcess.current = self
+        # If the supervisor is killed, this process must not live on and keep the GPU.
         if process_tree.AVAILABLE and self.settings.start != "spawn":
             process_tree.die_with_parent()
         self.journal.writer = JournalWriter(self.workspace.journal)
@@ -201,6 +206,7 @@ class SupervisedProcess(ObservingProcess):
         return self.selection[position].nodeid
 
     def prepare_for_tests(self) -> None:
+        """Call this after collection, and before any replay or test."""
         status = self.status
         state = self.state
         self._coverage = CoverageKeeper()
@@ -209,6 +215,7 @@ class SupervisedProcess(ObservingProcess):
         status.column = status.column if self.job.number else self.console.column
         status.retrying = self.role is Role.RETRY
         self._census = CardCensus(state.cards, state.cards_in_collection)
+        # A later process that sees fewer cards would skip its tests, or run them on the CPU.
         if self.role is Role.FIRST and (cards := cards_seen()):
             self.carry(RunState(cards=cards, cards_in_collection=0 if self._began_with_cuda else cards))
         other_plugins.keep_real_file_system()
@@ -216,6 +223,7 @@ class SupervisedProcess(ObservingProcess):
         self._has_had_children()  # Those before the tests do not count.
         self.journal.measure_space()
         if self.role is not Role.RETRY:
+            # The first memory reading, against which the first test's leak shows.
             self.note_ran("", None)
             self.judges.begin()
         status.phase = Phase.REPORTING
@@ -242,6 +250,7 @@ class SupervisedProcess(ObservingProcess):
 
     @contextlib.contextmanager
     def replaying(self) -> Iterator[None]:
+        """Around a replay. Its tests have been reported once, so nothing that they print or log is shown."""
         output_paths = {}
         if self._uncaptured:
             output_paths = self.ask(GetOutputPaths([1, 2], for_replay=True))
@@ -265,6 +274,7 @@ class SupervisedProcess(ObservingProcess):
         self.has_begun.add(position)
         self.judges.has_state_of.add(position)
         status.replay_milliseconds = int(1000 * seconds_so_far)
+        # This starts the deadline anew.
         status.runs += 1
         if self.settings.logs:
             self._mark_logs()
@@ -320,6 +330,7 @@ class SupervisedProcess(ObservingProcess):
         return list(self._repeats.get(self.status.index, ()))
 
     def note_wide_fixture(self, key: str, skipped: bool) -> None:
+        """Fail the run if a restart has turned this fixture's tests into skips."""
         if not skipped and key not in self._noted_fixtures:
             self._noted_fixtures.add(key)
             self.carry(RunState(wide_fixtures=[key]))
@@ -332,11 +343,13 @@ class SupervisedProcess(ObservingProcess):
             )
 
     def fail_run(self, text: str) -> None:
+        """For a problem that is no test's. It is written to the journal, so it outlives this process."""
         if (notice := Notice(text, "error")) not in self.state.notices:
             self.carry(RunState(notices=[notice]))
             self.ask(RunFailed())
 
     def why_gpu_is_gone(self) -> str:
+        # It is what the later processes are compared with.
         if self.role is Role.FIRST or self._census is None:
             return ""
         gone = self._census.why_fewer()
@@ -356,6 +369,7 @@ class SupervisedProcess(ObservingProcess):
         if earlier is not None:
             self.judges.note_state(position, is_replayable=earlier[3])
         self.journal.write(_RAN, position, dumps((earlier, reading.as_plain_values())))
+        # Another worker may run out of what this one keeps, and must not blame the machine for that.
         if self.worker and self.worker.has_peers and self.role is not Role.RETRY:
             self.meter.report_change(reading, lambda held: self.ask(ShareMemory(position, nodeid, held)))
         if reading.cards:
@@ -367,6 +381,7 @@ class SupervisedProcess(ObservingProcess):
 
     def begin(self, item: pytest.Item, rules: Rules) -> PendingTest | None:
         status = self.status
+        # Before the test counts as begun, so that leaving here blames no test.
         if self.pending is None and self.restarts and self.role is not Role.RETRY:
             self._exit_if_unfit_for(item, rules)
         elif self.pending is not None and self.pending.in_place and self._could_never_be_proven(rules):
@@ -377,6 +392,7 @@ class SupervisedProcess(ObservingProcess):
         self._awaits_logstart = self.role is not Role.RETRY
         if rules.policy is not self._usual:
             self.note_policy(rules.policy)
+        # This is the test that ended the last process.
         if self.pending is not None and self.pending.index == status.index:
             pending = self.pending
             self.pending = None
@@ -388,12 +404,14 @@ class SupervisedProcess(ObservingProcess):
         return None
 
     def _exit_if_unfit_for(self, item: pytest.Item, rules: Rules) -> None:
+        """Leave the test to a new process, if this one has state that it must not meet, or lacks some."""
         if rules.isolated:
             if self.has_begun:
                 # If only isolated tests are left, a test here that cannot run twice is no gap.
                 self.judges.alone_has_state = True
                 self.exit_between_tests(item)
         elif self.owes_replay:
+            # It skipped the replay for an isolated test, and this test is an ordinary one.
             self.exit_between_tests(item)
         elif self._could_never_be_proven(rules) and not item.session.testsfailed:
             self.exit_between_tests(item, wants_proof=True)
@@ -445,10 +463,12 @@ class SupervisedProcess(ObservingProcess):
     def begin_run(self) -> None:
         status = self.status
         self.has_begun.add(status.index)
+        # This starts the deadline anew.
         status.runs += 1
         status.phase = _SETUP
         if self.blocking.touched:
             status.blocking = self.blocking.in_force()
+        # Otherwise that happens after the terminal has printed the test's id, which may spell an error.
         if not self._awaits_logstart:
             self.mark_output()
         if self.settings.logs:
@@ -483,12 +503,15 @@ class SupervisedProcess(ObservingProcess):
         return super().output_worth_reading(report) or (self._uncaptured and self._has_had_children())
 
     def set_up(self, report: pytest.TestReport) -> None:
+        # The record splits the tests by process at this mark.
         if self._is_new and not self.status.retrying:
             self._is_new = False
             setattr(report, NEW_PROCESS, True)
         self._note_basetemp()
         variables = other_plugins.raw_environment()
         self._variables[_CURRENT_TEST] = variables.get(_CURRENT_TEST)  # It changes with every test.
+        # A fixture may have set a secret, which the supervisor must mask if this process dies with it in its
+        # output.
         if variables != self._variables:
             self._variables = dict(variables)
             if news := {pair for pair in os.environ.items() if looks_secret(pair[0])} - self._secrets:
@@ -496,6 +519,7 @@ class SupervisedProcess(ObservingProcess):
                 self.ask(NewSecrets(dict(news)))
 
     def _note_basetemp(self) -> None:
+        """Later processes must keep pytest's temporary folder, which each would otherwise make anew or empty."""
         if not self.state.basetemp and (folder := pytest_private.used_basetemp(self.config)):
             self.carry(RunState(basetemp=str(folder)))
 
@@ -516,6 +540,7 @@ class SupervisedProcess(ObservingProcess):
         self.carry(RunState(kept={key: value}))
 
     def save_random_state(self, state: bytes) -> None:
+        # Every retry must start from the first attempt's numbers.
         if not (self.status.retrying or self.status.replaying):
             self.journal.write(Kind.RANDOM_STATE, self.status.index, state)
 
@@ -533,11 +558,13 @@ class SupervisedProcess(ObservingProcess):
             self.carry(RunState(failures=failures))
         if self._properties:
             self._note_properties()
+        # coverage.py writes only at the exit, which a crash never reaches.
         if self._coverage.active and self._coverage.is_due():
             self._save_coverage()
         self.judges.save(self.status.index)
         self.schedule.end(repeated=self._reports_pending)
         if self.worker is None:  # Under xdist, the controller keeps the reports.
+            # From here on the test is done, and no later process runs it for a result.
             self._write_reports(reports, recorded)
             self.status.phase = _REPORTING
         if self._reports_pending:
@@ -546,6 +573,7 @@ class SupervisedProcess(ObservingProcess):
 
     def _write_reports(self, reports: list[pytest.TestReport], recorded: list[PackedWarning]) -> None:
         failed = any_failed(reports)
+        # It failed in another process, so a conftest here that keeps its own tally has not seen that.
         if failed and self._reports_pending:
             self.failed_earlier = True
             self.ask(RunFailed())
@@ -558,6 +586,7 @@ class SupervisedProcess(ObservingProcess):
 
     def leave(self) -> NoReturn:
         self.status.phase = Phase.LEAVING
+        # A retry leaves nothing for later processes but its result.
         if self.role is not Role.RETRY:
             with own_imports():
                 self.schedule.absorb(repeated=self._reports_pending)
@@ -624,6 +653,7 @@ class SupervisedProcess(ObservingProcess):
         self.journal.write(kind, self.status.index, dumps(value))
 
     def _observe_without_journal(self, why: str | None) -> None:
+        """The tests go on here, but no successor could tell which of them are done."""
         self.restarts = False
         self.status.journal_failed = 1
         self.why_no_restart = "the journal could not be written"
