@@ -163,7 +163,6 @@ def check_command(
     collected = None
     if survey:
         collected = len(survey.nodeids)
-    if survey:
         looked_for = [listing for listing in listings if listing.tests is not None]
         findings += check_matches(looked_for, survey)
         _mention_unchecked(listings, survey)

@@ -294,7 +294,7 @@ class RunPlanner:
         self._notices.append(Notice(f"{text}\n{details}".strip(), "error"))
 
     def _attempt_ended(self, event: AttemptEnded) -> None:
-        """A test has cost the first process, or a successor. It opens an incident, or adds to the open one."""
+        """A test has cost the first process, or a successor. It opens an incident, or adds to one."""
         test = event.test
         replays = self._replays
         self._made_progress()

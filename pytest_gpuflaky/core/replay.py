@@ -132,7 +132,7 @@ class Replays:
         return replay
 
     def spend(self, count: int, seconds: float, is_red: bool | None = None) -> None:
-        """Count a replay's cost. Only the time while the run is red comes out of the red run's small budget."""
+        """Count a replay's cost. Only the time while the run is red comes out of the small budget."""
         self.cost = ReplayCost(self.cost.tests + count, self.cost.seconds + seconds)
         if is_red is None:
             is_red = self._is_red
@@ -258,7 +258,7 @@ class Revisions:
             self._confirm_flakes()
 
     def replay_failed(self, test: PendingTest, result: AttemptResult) -> None:
-        """The replay has ended at this test. Which of the three it is depends on what is known of the test."""
+        """The replay has ended at this test. What that means depends on what is known of the test."""
         position = test.index
         if result.attempt.error is not None:
             self._faulted(test, result)

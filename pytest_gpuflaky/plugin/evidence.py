@@ -496,6 +496,7 @@ _LOST_CHILD = (
 
 
 def leaves_of(exception: BaseException | None) -> Iterator[BaseException]:
+    """The single exceptions in a group, or in what doctest wraps around them."""
     group = getattr(builtins, "BaseExceptionGroup", ())
     if isinstance(exception, group) or type(exception).__module__.startswith("exceptiongroup"):
         for member in getattr(exception, "exceptions", ()):

@@ -93,7 +93,7 @@ class RerunPlugin:
         return True
 
     def _retry(self, item: pytest.Item) -> None:
-        """Run the test once, in a retry's process. `SessionPlugin.retry` then writes the result and ends it."""
+        """Run the test once, in a retry's process. `SessionPlugin.retry` then writes the result."""
         watcher = self._watcher
         watcher.evidence = None
         watcher.withholding = True

@@ -406,7 +406,7 @@ class Watcher:
         self.fixtures.before_own_fixtures = None
 
     def _note_so_far(self, evidence: AttemptEvidence) -> None:
-        """Put the attempt in the journal as it stands, so that a crash from here on cannot erase its failure."""
+        """Put the attempt in the journal as it stands, so that a later crash cannot erase its failure."""
         if self._process.restarts:
             with own_imports():
                 self._process.note(self.result(evidence), whole=False)

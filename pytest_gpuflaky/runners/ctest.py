@@ -166,9 +166,9 @@ class CtestRunner(ProgramRunner):
     def _list(self, words: Sequence[str]) -> list[Definition]:
         """Empty where ctest objects to something, which it then says again when it is to run."""
         try:
-            listed = json.loads("{" + self._ask_ctest("--show-only=json-v1", *words).partition("{\n")[2])[
-                "tests"
-            ]
+            # A warning may come before the JSON.
+            _, _, body = self._ask_ctest("--show-only=json-v1", *words).partition("{\n")
+            listed = json.loads("{" + body)["tests"]
         except (ValueError, KeyError):
             return []
         return [
@@ -235,6 +235,7 @@ class CtestRunner(ProgramRunner):
         )
 
     def _run_first(self, positions: Sequence[int]) -> dict[int, AttemptResult]:
+        # A healthy run is then exactly the user's own ctest.
         is_as_typed = self._launches == 0 and len(positions) == len(self.tests)
         self._unrun.update(positions)
         if is_as_typed:
@@ -249,6 +250,7 @@ class CtestRunner(ProgramRunner):
             return {}
         status, results = self._launch(words, positions, self.environ, self.settings.timeout, is_retry=False)
         self._has_failure = any(result.attempt.outcome == "failed" for result in results.values())
+        # Such as for a bad option, or with no tests. That must not pass as green.
         if status and not self._has_failure and not self._stop:
             self.failure_status = shell_status(status)
             self.notices.append(Notice(f"ctest ended with status {status}, though no test failed.", "error"))
@@ -266,6 +268,7 @@ class CtestRunner(ProgramRunner):
                     path = self._folder / "Testing/Temporary" / name
                     content = path.read_bytes()
                     self._logs[path] += content
+        # A test whose fixture failed has not had its attempt yet. It gets one if that failure is cleared.
         for position, result in list(results.items()):
             self._blocked.pop(position, None)
             if result.attempt.message == _BLOCKED:
@@ -275,6 +278,7 @@ class CtestRunner(ProgramRunner):
     def _left_over(self) -> Sequence[int]:
         seen_before = self._results_seen
         self._results_seen = sum(len(test.results) for test in self.tests)
+        # The last launch got no further, so another would not either.
         if self._results_seen == seen_before:
             return ()
         unready = set()
@@ -371,6 +375,7 @@ class CtestRunner(ProgramRunner):
         ended: str,
         is_retry: bool,
     ) -> AttemptResult:
+        """One test's attempt, from its case in ctest's JUnit file. `ended` is ctest's word for a failure."""
         test = self.tests[position]
         attempt = self._attempt(test, environ, float(case.get("time", 0)))
         status = case.get("status")
@@ -389,11 +394,10 @@ class CtestRunner(ProgramRunner):
             whole = output.encode()
         if whole is None:
             raw = output.encode()
+            doubt = "But ctest cut its output, and its log lacks the rest."
         else:
             raw = whole
-        doubt = ""
-        if whole is None:
-            doubt = "But ctest cut its output, and its log lacks the rest."
+            doubt = ""
         path = self._scratch / "test-output"
         path.write_bytes(raw)
         text = self._outputs[position] = read_since(path, 0, self.settings.patterns)
@@ -426,6 +430,7 @@ class CtestRunner(ProgramRunner):
         for position, result in self._blocked.items():
             self.tests[position].outcome = "failed"
             self.tests[position].results = [result]
+        # A test that was selected and has no result must not pass unseen.
         if self._unrun and not any(test.outcome == "failed" for test in self.tests):
             first = self.tests[min(self._unrun)].nodeid
             text = f"ctest gave no result for {counted(len(self._unrun), 'test')}, such as {first}."

@@ -120,6 +120,7 @@ class ProgramRunner(Runner):
         return None
 
     def run(self, task: Task) -> list[Event]:
+        """There is no test process to succeed, so a `Resume` only settles a test and takes up the next."""
         self.began = time.monotonic()
         if isinstance(task, Retry):
             return [self._retry(task.position, task.rung, task.deadlines.retry_seconds, task.printed_error)]
@@ -129,11 +130,13 @@ class ProgramRunner(Runner):
             self.ask(GetStop())  # From here on, no Xid is missed.
             self._begin(positions)
         elif isinstance(task, Resume) and (pending := task.pending):
+            # Tests share no process, so a test's place needs no replay: it is one more plain retry.
             if pending.in_place:
                 return [
                     self._retry(pending.index, "plain", task.deadlines.retry_seconds, pending.printed_error)
                 ]
             self._settle(self.ask(GetVerdict(None)))
+        # A fixture's flake, now cleared, may have kept other tests from running. None may be lost.
         while not self._waiting and not self._stop and (positions := list(self._left_over())):
             self._begin(positions)
         any_failed = any(test.outcome == "failed" for test in self.tests)
@@ -168,6 +171,7 @@ class ProgramRunner(Runner):
         return positions
 
     def _begin(self, positions: Sequence[int]) -> None:
+        """Make these tests' first attempts, and queue the failures for the planner."""
         self._began_at = time.time()
         results = {}
         if not self._stop:
@@ -190,6 +194,7 @@ class ProgramRunner(Runner):
                 self._waiting.append((position, result))
 
     def _settle(self, judged: PendingTest) -> None:
+        """Give a test the planner's verdict."""
         test = self.tests[judged.index]
         earlier = test.results if test.judgement.verdict else ()
         test.results = [*earlier, *judged.results]
@@ -254,6 +259,8 @@ class ProgramRunner(Runner):
         if self.signal_number:
             result = never_ran("a signal stopped it")
         elif attempt.outcome == "passed":
+            # Exit status 0 is weak evidence. The program may print the same error, find no GPU, or run fewer
+            # cases.
             printed = printed_error and find_printed(
                 output, printed_error, self.settings.patterns, mask=self.mask
             )
@@ -382,9 +389,8 @@ class ExecRunner(ProgramRunner):
         self, position: int, environ: Mapping[str, str], limit: float | None
     ) -> tuple[AttemptResult, str]:
         if not self._inputs.rewind():
-            return never_ran(
-                "its input is a pipe that cannot be read twice. Give it a file, or </dev/null"
-            ), ""
+            why = "its input is a pipe that cannot be read twice. Give it a file, or </dev/null"
+            return never_ran(why), ""
         return self._execute(environ, limit, needs_output=True)
 
     def _execute(
@@ -396,6 +402,7 @@ class ExecRunner(ProgramRunner):
         end = self._passthrough.run(self._command, environ, limit)
         attempt = self._attempt(test, environ, end.seconds)
         has_passed = end.status == 0 and not end.timed_out and not self._stop
+        # A healthy first attempt ends here, and its output is never read.
         if has_passed and not needs_output:
             return AttemptResult(attempt), ""
         copy = self._passthrough.copy
@@ -407,6 +414,7 @@ class ExecRunner(ProgramRunner):
         if has_passed:
             return AttemptResult(attempt, may_hide=doubt), text
 
+        # A run that stays red exits as the bare command would have.
         if not self._has_failed and end.status:
             self.failure_status = shell_status(end.status)
         self._has_failed = True
@@ -463,6 +471,7 @@ class Passthrough:
     def run(
         self, command: Sequence[str], environ: Mapping[str, str], limit: float | None, shown: bool = True
     ) -> Exit:
+        """Run the command until it ends, or for `limit` seconds. Unless `shown`, its output is only kept."""
         began = time.monotonic()
         self._lost_output = False
         with contextlib.ExitStack() as stack:

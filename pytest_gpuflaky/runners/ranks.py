@@ -294,7 +294,7 @@ class RankRunner(Runner):
         }
 
     def _send_setup(self, task: Resume | Retry | None) -> bool:
-        """Answer the ranks' greeting with their jobs. Returns False if there are more or fewer than before."""
+        """Answer the ranks' greeting with their jobs. Returns False if their number has changed."""
         launch = self.launch
         self.journals = self.journals or [JournalReader(rank.workspace.journal) for rank in launch.ranks]
         if len(launch.ranks) != len(self.journals):
@@ -431,7 +431,7 @@ class RankRunner(Runner):
         return channel.LEAVE  # They are no longer in step.
 
     def _after_test(self, ended: dict[int, channel.Ended]) -> object:
-        """Some rank has failed the test, or wants to stop. Decide whether all can go on in these processes."""
+        """Some rank has failed the test, or wants to stop. Decide whether all can go on as they are."""
         ranks = self.launch.ranks
         stop = next((request.stop for request in ended.values() if request.stop), None) or self.stop()
         attempts = [ended[rank.number].attempt if rank.number in ended else None for rank in ranks]

@@ -17,7 +17,11 @@ _DRAIN_SECONDS = 10
 
 
 class WorkerQueue:
-    """The controller hears one worker that never restarts."""
+    """Stands between xdist's controller and a worker's test processes, in that worker's supervisor.
+
+    The controller must hear one worker that never restarts. So this keeps the tests that the worker has been
+    given, hands them to each new process, and drops the events that a new process would repeat.
+    """
 
     def __init__(self, relay: Link) -> None:
         self._relay = relay
@@ -33,6 +37,7 @@ class WorkerQueue:
         self._connections: list[threading.Event] = []
 
     def command(self, command: Event) -> None:
+        """Take a command from the controller. Between two processes, it waits here for the next."""
         name, arguments = command
         with self._lock:
             if name == xdist_events.RUN:
@@ -49,7 +54,7 @@ class WorkerQueue:
                 self._answer_steal()
 
     def serve(self, link: Link) -> None:
-        """Hear one test process out."""
+        """Pass one test process's events on, until that process ends."""
         closed = threading.Event()
         self._connections.append(closed)
         link.offer(None)
@@ -95,6 +100,7 @@ class WorkerQueue:
             self._relay.offer(("events", [self._last_event]))
 
     def _attach(self, link: Link) -> None:
+        """A new process is ready for commands, and gets all those that are not done yet."""
         with self._lock:
             self._listener = link
             link.offer((xdist_events.RUN, {"indices": self._pending}))
@@ -109,6 +115,8 @@ class WorkerQueue:
     def _note(self, event: Event) -> bool:
         """Returns whether it is news to the controller."""
         name, arguments = event
+        # Each new process says again that it is ready, has collected, and begins the test that was handed
+        # over.
         if name in _ONCE or name == xdist_events.TEST_BEGAN:
             if name in self._said:
                 return False
@@ -128,6 +136,7 @@ class WorkerQueue:
         return True
 
     def _answer_steal(self) -> None:
+        """Under `worksteal`, answer for a worker with no process, or the controller would wait."""
         if self._steal is not None:
             stolen = []
             if set(self._steal) <= set(self._pending[_TAKEN:]):

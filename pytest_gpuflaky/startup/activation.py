@@ -292,7 +292,7 @@ class Activation:
             config.pluginmanager.register(Controller(process, run, restart), "gpuflaky-controller")
 
     def _observer(self, given: dict[str, Any]) -> ObservingProcess:
-        """For a process with no supervisor. It says why nothing is retried, where that may surprise the user."""
+        """For a process with no supervisor. It says why nothing is retried, where that may surprise."""
         from pytest_gpuflaky.plugin.observing import ObservingProcess
 
         config = self._config

@@ -221,6 +221,7 @@ class PytestMainCaller:
         self._config.pluginmanager.register(_AfterIncident(self._take_over), "gpuflaky-caller")
 
     def _take_over(self, session: pytest.Session, handed: HandedOver) -> NoReturn:
+        """The caller's own context is spent, so a supervisor runs the rest, and this process only listens."""
         self._console.mute()
         self._dismiss_plugins()
         self._config.pluginmanager.register(self)
@@ -228,21 +229,25 @@ class PytestMainCaller:
         _end_session(self._run_tests(session, handed))
 
     def _dismiss_plugins(self) -> None:
+        """Keep only the listeners and what they need. The others have their say in the test processes."""
         self._stand_aside()
         manager = self._config.pluginmanager
         kept = [manager, *self._listeners, *map(manager.get_plugin, _ESSENTIAL_PLUGINS)]
-        kept += map(manager.get_plugin, _SESSION_PLUGINS) if manager.has_plugin("session") else ()
+        if manager.has_plugin("session"):
+            kept += map(manager.get_plugin, _SESSION_PLUGINS)
         for plugin in manager.get_plugins():
             if plugin is not None and not any(plugin is other for other in kept):
                 manager.unregister(plugin)
         self._config.option.durations = None
 
     def _stand_aside(self) -> None:
+        """Stop measuring and capturing here, which would get in the way of the test processes' own."""
         other_plugins.stop_pytest_cov(self._config)
         pytest_private.stop_capturing(self._config)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_sessionstart(self) -> Generator[None]:
+        """A listener may set variables for the tests, which the test processes must then have too."""
         self._console.mute()  # The test processes have the terminal.
         before = dict(os.environ)
         yield
@@ -269,6 +274,7 @@ class PytestMainCaller:
             self._console.mute()
 
     def _run_tests(self, listening: pytest.Session | None, handed: HandedOver | None = None) -> int:
+        """Run the tests under a supervisor, and then let the `listening` session hear their reports."""
         if listening is None and self._go_on is None:
             self._stand_aside()
         with tempfile.TemporaryDirectory(prefix="gpuflaky-", ignore_cleanup_errors=True) as name:
@@ -343,6 +349,8 @@ class PytestMainCaller:
 
 
 class _AfterIncident:
+    """Catches the hand-over of a run whose tests began in the caller of `pytest.main()`."""
+
     def __init__(self, take_over: Callable[[pytest.Session, HandedOver], NoReturn]) -> None:
         self._take_over = take_over
 

@@ -226,6 +226,7 @@ class _WorkerLeaks:
             if (last.cards, last.fixtures) == (reading.cards, reading.fixtures):
                 return
         elif position >= 0:
+            # A series must begin with a reading from before the first test, when this process held nothing.
             self._series.append(("", Reading((0, 0), ())))
         self._series.append((str(position), reading))
         self._nodeids[str(position)] = nodeid
@@ -236,6 +237,7 @@ class _WorkerLeaks:
             for kept in leaks
         ]
         with contextlib.suppress(OSError):
+            # Written aside and renamed, so that a peer never reads half a file.
             new = self._file.with_suffix(".new")
             new.write_text(json.dumps(rows), encoding="utf-8")
             new.replace(self._file)
@@ -389,6 +391,7 @@ class MemoryKeeper:
         self._scene = None
         self._cards = result.cards or self._cards
         self._still_leaked = False
+        # A first attempt, so what is known about the last test's shortage no longer holds.
         if ran is not None:
             self._leaked = None
             self._leaked_by_peers = None
@@ -409,6 +412,7 @@ class MemoryKeeper:
 
     def _crowding(self, result: AttemptResult, scene: _Scene, ran: Sequence[Ran] | None) -> str:
         """A sentence, if other processes held the memory that the test lacked."""
+        # The test process's own figures are from the very moment. NVML's serve for a child, or after a crash.
         measured = (result.memory or MemoryEvidence()).at_failure
         in_child = result.attempt.found_in == "output" and result.attempt.ending == "finished"
         shortage = Shortage.among(measured or scene.cards, _text_of(result.attempt), in_child)
@@ -416,6 +420,7 @@ class MemoryKeeper:
             return ""
         uuid = shortage.card.uuid
         total = shortage.card.total_bytes
+        # In a container NVML has the host's pids, so ours are known only by vanishing with our process.
         later = [card for cards in self._wait_for_our_dead() for card in cards if card.uuid == uuid]
         card = next(
             (card for card in scene.cards if card.uuid == uuid), CardMemory(uuid, uuid, None, None, None)
@@ -425,6 +430,7 @@ class MemoryKeeper:
         if ran is not None:
             series = [(str(test.position), test.memory) for test in ran if test.memory]
             self._leaked = _Leaked(shortage, series, scene.children, ours)
+        # It met its own pool's limit, so no neighbour is to blame.
         if shortage.is_capped:
             return ""
 
@@ -442,12 +448,16 @@ class MemoryKeeper:
             if card.is_much(unlisted):
                 held += unlisted
                 holders.append(_UNLISTED)
+        # A neighbour is blamed only if the test would have fitted without it. Or a real leak would pass as
+        # the machine's.
         if held < LEAST_SHARE * total or not shortage.is_explained_by(held):
             return ""
+        # The neighbour may be another worker of this suite, whose leak is the suite's own fault.
         if leaks := explaining(scene.kept_by_peers.get(uuid, ()), shortage):
             self._still_leaked = True
             if ran is not None:
                 self._leaked_by_peers = (shortage, leaks)
+        # The retry waits until the others hold no more than this.
         lacking = (shortage.requested_bytes or 0) - shortage.card.free_bytes
         if lacking > 0:
             enough = held - lacking
@@ -467,6 +477,7 @@ class MemoryKeeper:
                 return sum(filter(None, amounts))
             if card.used_bytes is not None:
                 return card.used_bytes
+        # NVML does not say. A throw-away process asks CUDA, which the supervisor itself must never start.
         seen = look_in_new_process({**self._environ, "CUDA_VISIBLE_DEVICES": uuid}, with_context=True)
         return seen.used_bytes if seen else 0
 
@@ -557,6 +568,7 @@ class MemoryKeeper:
                 "another worker's retry, which needs the same GPU memory", self._take_turn, self._wait_seconds
             )
             if not self._wait(room.words, room.has_come, self._wait_seconds):
+                # A neighbour that has stayed through one whole wait must not cost every later test another.
                 self._outlasted.add(room.words)
 
     def _wait_for_our_dead(self) -> list[tuple[CardMemory, ...]]:
@@ -607,6 +619,7 @@ class MemoryKeeper:
         return False
 
     def _wait(self, what: str, has_come: Callable[[], bool], seconds: float) -> bool:
+        """Poll until `has_come`, and return False if it never does. A long wait is announced."""
         began = time.monotonic()
         said = False
         while not has_come():

@@ -59,6 +59,7 @@ def run_behind_front(
 
     The child must notice by itself that its parent has gone. `folder` is removed in the end.
     """
+    # One that is ignored, as under nohup, must stay so. The others wait until each process has its handlers.
     heeded = [number for number in signals if signal.getsignal(number) != signal.SIG_IGN]
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, heeded)

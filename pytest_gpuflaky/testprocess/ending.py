@@ -145,6 +145,7 @@ class OrderlyEnd:
         return True
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Give the templates up at the first sign that a hook has changed something outside this process."""
         if not self._is_watching or self._has_given_up:
             return
         is_write = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
@@ -174,6 +175,9 @@ class OrderlyEnd:
         end()
 
     def _stop_at_template(self, is_permanent: bool, finaliser_mark: int) -> None:
+        """An exit handler. Those registered before it are the template's, whose next copies still need that
+        state.
+        """
         if self._end is None or (self._has_given_up and not is_permanent):
             return
         # These two register one handler for all their objects, which may well be the template's.

@@ -220,7 +220,7 @@ class SessionHandover:
         self._run.start(session)
 
     def _resume(self, session: pytest.Session, task: Resume) -> None:
-        """In a successor: find the selection again, replay, and leave the remaining tests to pytest's loop."""
+        """In a successor: find the selection again, replay, and leave the rest to pytest's loop."""
         process = self._process
         pending = task.pending
         done = process.job.progress.done.ljust(len(process.selection), b"\0")

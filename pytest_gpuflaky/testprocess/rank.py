@@ -191,6 +191,8 @@ def join(config: pytest.Config, settings: Settings) -> tuple[Peers, channel.Rank
 
 
 class _MutedConsole(pytest_private.Console):
+    """A rank prints nothing itself."""
+
     def unmute(self) -> None:
         """The supervisor has the terminal."""
 
@@ -327,6 +329,7 @@ class RankProcess(SupervisedProcess):
 
     def note(self, result: AttemptResult, whole: bool) -> None:
         attempt = result.attempt
+        # The other ranks may now be stuck in a collective that this one will never join.
         if attempt.outcome == "failed":
             self.note_trouble()
         if whole and attempt.error and self._is_leaving:
@@ -399,6 +402,7 @@ class RankProcess(SupervisedProcess):
         return None
 
     def _leave_test(self, reports: list[pytest.TestReport]) -> NoReturn:
+        """Another rank has ended the launch. Leave with what this one has shown about the current test."""
         attempt = self._failure_in(reports)
         if self._evidence and (self._evidence.failed or attempt is None):
             self._watcher.leave(self._evidence)
@@ -562,6 +566,7 @@ class RankSession:
             for item in by_id[own_id_of.get(nodeid, nodeid)]:
                 if item.stash.get(HOLD, None) != applied:
                     self._run.quarantining.apply(item, applied)
+        # Collectives pair up only if every rank runs the same tests in the same order.
         if is_first and own_ids != ours.nodeids:
             if lacking := next((nodeid for nodeid in own_ids if not by_id[nodeid]), None):
                 raise pytest.UsageError(f"Rank {process.peers.number} did not collect {lacking}.")
@@ -571,6 +576,7 @@ class RankSession:
         self._has_agreed = True
 
     def _presentation(self) -> channel.Presentation:
+        """What the supervisor's own session needs, to report the run as this pytest would have."""
         config = self._config
         process = self._process
         arguments = [f"--rootdir={config.rootpath}", f"--capture={'sys' if self._shows_progress else 'no'}"]
@@ -599,6 +605,7 @@ class RankSession:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+        """A rank that fails half-way has skipped collectives that the others have called."""
         if call.excinfo is None or call.excinfo.errisinstance(pytest.skip.Exception):
             return
         process = self._process

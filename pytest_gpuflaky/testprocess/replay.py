@@ -163,7 +163,7 @@ class SilentReplay:
         self._process.leave_replay(self._result(evidence), self._clock() - self._began)
 
     def _set_up_only(self, position: int, after: int | None) -> None:
-        """Set a test's wide fixtures up without running it, so that the retry finalises them as it first did."""
+        """Set a test's wide fixtures up without running it, so that the retry finalises them again."""
         item = self._begin(position)
         pytest_private.run_phase(item, "setup")
         report = pytest_private.run_phase(item, "teardown", nextitem=self._item(after))

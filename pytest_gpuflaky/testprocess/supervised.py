@@ -519,7 +519,7 @@ class SupervisedProcess(ObservingProcess):
                 self.ask(NewSecrets(dict(news)))
 
     def _note_basetemp(self) -> None:
-        """Later processes must keep pytest's temporary folder, which each would otherwise make anew or empty."""
+        """Later processes must keep pytest's temporary folder, which each would otherwise empty."""
         if not self.state.basetemp and (folder := pytest_private.used_basetemp(self.config)):
             self.carry(RunState(basetemp=str(folder)))
 

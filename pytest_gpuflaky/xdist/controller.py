@@ -42,6 +42,7 @@ class Controller:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_setupnodes(self, specs: list[Any]) -> None:
+        # A wrong --gpuflaky-devices is refused here, since xdist would show a worker's error as a crash.
         try:
             for number, spec in enumerate(specs):
                 if spec.popen and not spec.env:
@@ -50,6 +51,7 @@ class Controller:
             raise pytest.UsageError(str(error)) from None
         if threading.current_thread() is not threading.main_thread():
             return
+        # A CI system's SIGTERM then ends the run as Ctrl-C does, with its summary and its files.
         for number in STOPPING_SIGNALS:
             if signal.getsignal(number) == signal.SIG_DFL:
                 signal.signal(number, _interrupt)
@@ -60,6 +62,7 @@ class Controller:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
+        # xdist's own channel takes only the events that xdist knows.
         side_channel = node.gateway.newchannel()
         side_channel.setcallback(partial(self._hear, node, side_channel))
         self._given = node.workerinput[INPUT_KEY] = {
@@ -98,6 +101,7 @@ class Controller:
 
     @pytest.hookimpl(optionalhook=True, wrapper=True)
     def pytest_xdist_getremotemodule(self) -> Generator[None, ModuleType, ModuleType]:
+        """Send each worker the relay in place of xdist's code, which the relay's test processes then run."""
         source = self._given["source"] = inspect.getsource(worker := (yield))
         if why := unknown_dialect(sys.modules["xdist"].__version__, source):
             self._given.update(restart=False, why_no_restart=why)

@@ -31,6 +31,7 @@ def run_worker(channel: Any, arguments: tuple[Any, ...]) -> None:
     except OSError as error:
         workspace = None
         given["why_no_restart"] = f"no temporary folder could be made: {error.strerror}"
+    # This worker only observes, so xdist's own code runs right here.
     if workspace is None:
         os.environ.update(pinned)
         exec(
@@ -38,6 +39,7 @@ def run_worker(channel: Any, arguments: tuple[Any, ...]) -> None:
             {"__name__": "__channelexec__", "channel": _Again(channel, arguments)},
         )
         return
+    # A remote worker has its own copy of the project.
     if not given["shares_files"]:
         settings = settings._replace(root=Path.cwd())
     plan = make_plan(
@@ -75,6 +77,7 @@ def pinned_device(
 
 
 def _relay(channel: Any, side_channel: Any, supervisor: Link, process: "subprocess.Popen[bytes]") -> None:
+    """Pass messages between the controller and this worker's supervisor, until that has ended."""
     problems: list[Exception] = []
 
     def to_controller(message: tuple[str, Any]) -> None:
