@@ -102,8 +102,7 @@ def _run(make_runner: MakeRunner, stream: TextIO) -> int:
     def follow_front() -> None:
         while os.getppid() == front:
             time.sleep(0.2)
-        runner.take_signal(signal.SIGTERM)  # Nobody is left to report to.
-        runner.take_signal(signal.SIGTERM)
+        runner.abandon()
 
     def supervise() -> int:
         in_background(follow_front)

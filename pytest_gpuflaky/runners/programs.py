@@ -333,6 +333,12 @@ class ProgramRunner(Runner):
             )
         self._passthrough.send(number)
 
+    def abandon(self) -> None:
+        """Nobody is left to report to. The command gets one SIGTERM, as its group is ended."""
+        self._obey_by = 0.0
+        self.signal_number = self.signal_number or signal.SIGTERM
+        self.request_stop(Stop("The run was stopped by SIGTERM.", interrupted=True))
+
     def _must_end(self) -> bool:
         return self.ask(GetStop(wait=False)) is not None and time.monotonic() > self._obey_by
 
