@@ -196,7 +196,7 @@ class Workspace:
 
     def read_selection(self) -> list[SelectedTest]:
         try:
-            return list(map(SelectedTest._make, pickle.loads(self.selection.read_bytes())))
+            return list(map(SelectedTest, *pickle.loads(self.selection.read_bytes())))
         except (FileNotFoundError, EOFError, pickle.UnpicklingError):
             return []  # The first process died in collection.
 

@@ -24,7 +24,7 @@ class Schedule:
         self._carry = carry
         self.items: list[pytest.Item] = []
         """By position."""
-        self._waiting: dict[int, tuple[int, ...]] = {}
+        self._waiting: dict[int, Sequence[int]] = {}
         """The positions, by item: a hook can select one more than once."""
         self._session: pytest.Session | None = None
         self._listed: list[pytest.Item] = []
@@ -47,7 +47,10 @@ class Schedule:
         return sorted(position for positions in self._waiting.values() for position in positions)
 
     def place(self, item: pytest.Item, position: int) -> None:
-        self._waiting[id(item)] = (*self._waiting.get(id(item), ()), position)
+        if earlier := self._waiting.get(id(item)):
+            self._waiting[id(item)] = (*earlier, position)
+        else:  # Unlike a tuple, a range does not count towards the next garbage collection.
+            self._waiting[id(item)] = range(position, position + 1)
 
     def follow(
         self, session: pytest.Session, to_run: Sequence[int] | None = None, added: Sequence[SelectedTest] = ()

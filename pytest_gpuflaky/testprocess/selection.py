@@ -28,33 +28,40 @@ class CollectedTests:
     """Every test that was collected, before a hook could shard, sample or shuffle them."""
 
     def __init__(self) -> None:
-        # Both by `id(item)`. Kept apart, the pairs are nothing that the garbage collector must follow.
+        # All by `id(item)`. A tuple for each test would bring on further full garbage collections.
         self._items: dict[int, pytest.Item] = {}
-        self._collected_as: dict[int, tuple[str, int]] = {}
-        """Its node id before any hook changed that, and how many earlier tests had the same."""
+        self._first_ids: dict[int, str] = {}
+        """Its node id before any hook changed that."""
+        self._occurrences: dict[int, int] = {}
+        """How many earlier tests had the same."""
         self._counts: Counter[str] = Counter()
         self._digests = Digests()
 
     def add(self, items: Sequence[pytest.Item]) -> None:
-        known = self._items
         counts = self._counts
         for item in items:
-            if id(item) not in known:
+            key = id(item)
+            if key not in self._items:
                 nodeid = item.nodeid
-                occurrence = counts.get(nodeid, 0)
-                known[id(item)] = item
-                self._collected_as[id(item)] = (nodeid, occurrence)
+                self._items[key] = item
+                self._first_ids[key] = nodeid
+                self._occurrences[key] = occurrence = counts.get(nodeid, 0)
                 counts[nodeid] = occurrence + 1
 
-    def freeze(self, selected: Sequence[pytest.Item]) -> list[tuple[str, int, str, str]]:
-        """Tests that were added, as plain tuples, which the supervisor can read without pytest."""
-        return [(*self._collected_as[id(item)], self.parameters(item), str(item.path)) for item in selected]
+    def freeze(self, selected: Sequence[pytest.Item]) -> list[list[object]]:
+        """A list for each field of `SelectedTest`. The supervisor can read these without pytest."""
+        return [
+            [self._first_ids[id(item)] for item in selected],
+            [self._occurrences[id(item)] for item in selected],
+            [self.parameters(item) for item in selected],
+            [str(item.path) for item in selected],
+        ]
 
     def find(
         self, selection: Sequence[SelectedTest], to_run: Sequence[bool], retried: int = NO_TEST
     ) -> list[Match | None]:
         """`retried` is the place in `selection` of a test that has run, and that is to run again."""
-        by_id = dict(zip(self._collected_as.values(), self._items.values(), strict=True))
+        by_id = {(self._first_ids[key], self._occurrences[key]): item for key, item in self._items.items()}
         matches: list[Match | None] = []
         unsettled = defaultdict(list)
         # Nearly every test comes back with the same id and the same parameters.
@@ -146,8 +153,7 @@ class CollectedTests:
         return found
 
     def _first_id(self, item: pytest.Item) -> str:
-        nodeid, _ = self._collected_as[id(item)]
-        return nodeid
+        return self._first_ids[id(item)]
 
     def parameters(self, item: pytest.Item) -> str:
         parameters = parameters_of(item)
