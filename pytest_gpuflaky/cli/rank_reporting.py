@@ -21,7 +21,7 @@ from pytest_gpuflaky.plugin import outcomes
 from pytest_gpuflaky.plugin.evidence import is_subtest
 from pytest_gpuflaky.plugin.observing import ObservingProcess, halt_now
 from pytest_gpuflaky.plugin.outcomes import revise, with_launcher
-from pytest_gpuflaky.plugin.packing import PackedWarning, unpack
+from pytest_gpuflaky.plugin.packing import PackedWarning, any_failed, unpack
 from pytest_gpuflaky.plugin.quarantining import HOLD, NOTE
 from pytest_gpuflaky.plugin.reruns import LostItem
 from pytest_gpuflaky.plugin.session import SessionPlugin
@@ -170,7 +170,7 @@ class Reporter:
         self._show(
             position, reports, list(dict.fromkeys(warning for _, found in everyones for warning in found))
         )
-        return any(report.failed for report in reports)
+        return any_failed(reports)
 
     def _show(
         self, position: int, reports: Sequence[pytest.TestReport], recorded: Sequence[PackedWarning] = ()
@@ -218,8 +218,8 @@ class Reporter:
         return self._stand_in(session, self._runner.selection()[position].nodeid)
 
     def _tell_the_others(self, session: pytest.Session) -> None:
-        any_failed = any(report.failed for _, reports in self._results for report in reports)
-        afterword = self._supervisor.planner.afterword(any_failed)
+        is_red = any(any_failed(reports) for _, reports in self._results)
+        afterword = self._supervisor.planner.afterword(is_red)
         item_at = partial(self._item_at, session)
         revised = revise(afterword.revisions, item_at, self._run.rule_book, reports_are_sent=False)
         self._run.replay_cost = afterword.replay_cost
@@ -297,7 +297,7 @@ def _weight(reports: Sequence[pytest.TestReport]) -> tuple[bool, ...]:
     records = [report.gpuflaky for report in reports if hasattr(report, "gpuflaky")]
     skips = [report for report in reports if report.outcome == "skipped" and not is_subtest(report)]
     return (
-        any(report.outcome == "failed" for report in reports),
+        any_failed(reports),
         any(hasattr(skip, "wasxfail") for skip in skips),
         not skips,
         any(record["first_failed_rank"] is not None for record in records),

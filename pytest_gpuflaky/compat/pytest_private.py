@@ -393,7 +393,7 @@ def set_nodeid(item: pytest.Item, nodeid: str) -> None:
 
 
 def report_fields(report: pytest.TestReport) -> dict[str, Any]:
-    """A report's attributes, with its id as text. Since 9.2, pytest keeps the id as an object."""
+    """A report's attributes, with its id as text. pytest 9.2 keeps the id as an object."""
     fields = report.__dict__.copy()
     if "_id" in fields:
         fields["nodeid"] = str(fields.pop("_id"))

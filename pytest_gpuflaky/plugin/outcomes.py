@@ -20,7 +20,7 @@ from pytest_gpuflaky.core.model import AttemptResult, PendingTest, Revision
 from pytest_gpuflaky.errors.model import GpuError
 from pytest_gpuflaky.plugin.evidence import excuse, is_subtest
 from pytest_gpuflaky.plugin.markers import RuleBook, Rules
-from pytest_gpuflaky.plugin.packing import PackedWarning, unpack
+from pytest_gpuflaky.plugin.packing import PackedWarning, any_failed, unpack
 from pytest_gpuflaky.plugin.quarantining import NOTE
 from pytest_gpuflaky.records.model import (
     OUTCOME_LETTERS,
@@ -155,7 +155,7 @@ def judge_quarantined(item: pytest.Item, results: Sequence[AttemptResult], rules
     failures = [position for position, result in enumerate(results) if result.attempt.outcome == "failed"]
     for position in failures:
         reports, _ = reports_of(item, results[position], rules)
-        if any(report.failed for report in reports):  # Quarantine has not excused it.
+        if any_failed(reports):  # Quarantine has not excused it.
             attempt = results[position].attempt
             verdict = judge([attempt], rules.policy, refusal(attempt, rules.policy, KnownFailures()))
             return verdict._replace(shown=position)
@@ -240,7 +240,7 @@ class Revised(NamedTuple):
 
     @property
     def any_failed(self) -> bool:
-        return any(report.failed for reports in self.reports.values() for report in reports)
+        return any(map(any_failed, self.reports.values()))
 
 
 def revise(

@@ -5,6 +5,7 @@ import io
 import pickle
 import sys
 import warnings
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import pytest
@@ -76,7 +77,7 @@ def _is_report_part(value: object) -> bool:
     return is_traceback or isinstance(value, pytest.TestReport | pytest.CollectReport | PackedWarning)
 
 
-def any_failed(reports: list[pytest.TestReport]) -> bool:
+def any_failed(reports: Iterable[pytest.TestReport]) -> bool:
     for report in reports:  # noqa: SIM110 (every test pays for this, and a generator is slow to start)
         if report.outcome == "failed":
             return True

@@ -102,7 +102,7 @@ class Fleet:
         clean_between = there & self._sound & ~bad & ((1 << end) - first_bad)
         # A card that was lost just once has no rate by which to expect the next time. A reboot has cured it.
         was_rebooted = history.lost == bad and not clean_between and clean_runs >= FEWEST_PASSES
-        ongoing = not (was_rebooted or runs_without_card) and self._can_go_on(bad, there)
+        ongoing = not (was_rebooted or runs_without_card) and self._goes_on(bad, there)
         return _Course(site, history, ongoing, clean_runs, runs_without_card)
 
     def _runs_without_card(self, site: Site, with_card: int) -> int:
@@ -168,7 +168,7 @@ class Fleet:
             # An error that came once has no rate, and would otherwise stand for months.
             is_past = len(runs) == 1 and runs[0] is not self._runs[-1]
             is_past &= self._now - runs[-1].started >= LAPSE_NOT_BEFORE
-            ongoing = not is_past and self._can_go_on(bad, (1 << len(self._runs)) - 1)
+            ongoing = not is_past and self._goes_on(bad, (1 << len(self._runs)) - 1)
             seen = runs[0].time, runs[-1].time
             notices.append(
                 RunNotice(notice.text, notice.level, len(runs), *seen, hosts, runs[-1].ci_job_url, ongoing)
@@ -241,7 +241,7 @@ class Fleet:
         bad = cause.runs_by_site[site]
         dimension = _DIMENSIONS.get(name, "fact")
         value = {"card": self._card(value), "fact": name + value}.get(dimension, value)
-        ongoing = self._can_go_on(bad, self._visible[site] & cause.exposed)
+        ongoing = self._goes_on(bad, self._visible[site] & cause.exposed)
         seen = self._runs[numbers(bad)[0]].time, self._runs[bad.bit_length() - 1].time
         return Cluster(
             dimension, value, cause.error, *counts, p_value, ongoing, *seen, sorted(cause.tests_by_site[site])
@@ -271,7 +271,7 @@ class Fleet:
         if errors > 1:
             yield _Cause("GPU errors of several kinds", exposure, runs_by_site, tests_by_site)
 
-    def _can_go_on(self, bad: int, there: int) -> bool:
+    def _goes_on(self, bad: int, there: int) -> bool:
         """Given the runs that had some trouble, and those that could have had it."""
         end = bad.bit_length()
         if self._runs[-1].started - self._runs[(there | bad).bit_length() - 1].started > UNUSED_AFTER:

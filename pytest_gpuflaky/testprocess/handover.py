@@ -301,9 +301,7 @@ class SessionHandover:
         return is_quarantined and len(pending.results) < self._process.settings.repeat
 
     def _take_over(self, session: pytest.Session, matches: list[Match | None], done: bytes) -> None:
-        """Make this session look like the one that was cut short: its tests, its failures and its progress
-        line.
-        """
+        """Give pytest the tests, the failures and the progress line that the last process had."""
         process = self._process
         selected = process.selection
         progress = process.job.progress

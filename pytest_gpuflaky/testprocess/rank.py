@@ -46,7 +46,7 @@ from pytest_gpuflaky.plugin import outcomes
 from pytest_gpuflaky.plugin.evidence import AttemptEvidence, is_subtest
 from pytest_gpuflaky.plugin.markers import Rules
 from pytest_gpuflaky.plugin.observing import ObservingProcess, own_imports
-from pytest_gpuflaky.plugin.packing import PackedWarning, pack
+from pytest_gpuflaky.plugin.packing import PackedWarning, any_failed, pack
 from pytest_gpuflaky.plugin.quarantining import HOLD
 from pytest_gpuflaky.plugin.session import SessionPlugin, environment_facts
 from pytest_gpuflaky.plugin.watcher import Watcher
@@ -370,7 +370,7 @@ class RankProcess(SupervisedProcess):
         if answer.failure and answer.cause == self.peers.number and self._evidence:
             with own_imports():
                 _complete_record(reports[-1], self._evidence.item, answer.failure)
-        elif answer.failure and not any(report.failed for report in reports):
+        elif answer.failure and not any_failed(reports):
             session.testsfailed += not (self._evidence and self._evidence.rules.hold)  # For --maxfail.
         super().commit(reports, recorded, session.testsfailed)
 

@@ -164,9 +164,8 @@ def _misses(exception: BaseException) -> Iterable[float]:
         return _number(local["actual"], local["desired"], _decimals(local["decimal"]))
     if module.startswith("numpy.testing.") and "val" in local:  # Set once shapes, types and NaNs agree.
         # In older releases, a decorator stands between the two.
-        caller = [entry.tb_frame for entry in outer if entry.tb_frame.f_globals["__name__"] != "contextlib"][
-            -1
-        ]
+        callers = [entry.tb_frame for entry in outer if entry.tb_frame.f_globals["__name__"] != "contextlib"]
+        caller = callers[-1]
         given = caller.f_locals
         if caller.f_code.co_name == "assert_array_almost_equal":
             return _arrays(local["ox"], local["oy"], _decimals(given["decimal"]), equal_nan=True)

@@ -437,9 +437,8 @@ class EntropyWatch:
 
     def _draw_by(self, caller: FrameType) -> Draw | None:
         frames = [frame for frame, _ in traceback.walk_stack(caller) if not _only_passes_on(frame)]
-        if (
-            not frames or frames[0].f_globals.get("__name__") == _CUPY_GENERATORS
-        ):  # `_note_cupy_seed` follows.
+        # CuPy's own draw of a seed is left to `_note_cupy_seed`.
+        if not frames or frames[0].f_globals.get("__name__") == _CUPY_GENERATORS:
             return None
         path = project_path(frames[0].f_code.co_filename, self._root)
         if path is None:
